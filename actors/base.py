@@ -1,0 +1,59 @@
+"""What every actor does for its parent: say which process it is, and show that it is alive."""
+
+import asyncio
+import logging
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+import psutil
+import ray
+
+from contracts.errors import StartupError
+from contracts.status import Process
+
+HEARTBEAT_SECONDS = 0.5
+
+T = TypeVar("T")
+
+log = logging.getLogger("stillup")
+
+
+class Actor:
+    def __init__(self) -> None:
+        configure_logging()
+
+    async def identify(self) -> Process:
+        return this_process()
+
+    async def heartbeat(self) -> None:
+        """Slow on purpose: with a call always open, the parent hears of a death at once."""
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+def this_process() -> Process:
+    process, node_id = psutil.Process(), ray.get_runtime_context().get_node_id()
+    return Process(node_id, ray.util.get_node_ip_address(), process.pid, process.create_time())
+
+
+def configure_logging() -> None:
+    if not log.handlers:
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+
+
+async def off_loop(work: Callable[[], T], thread: Executor | None = None) -> T:
+    """Run slow work while heartbeats go on. Its errors travel as text, so need no torch to read."""
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, work)
+    except StartupError:
+        raise
+    except Exception as error:
+        text = "".join(traceback.format_exception(error))
+        summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+    raise RuntimeError(f"{summary}\n{text}")

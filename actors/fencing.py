@@ -1,0 +1,43 @@
+"""Ending a process on this node for certain, and learning what state it was in."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from typing import Literal
+
+import psutil
+
+from contracts.status import Process
+
+State = Literal["dead", "stopped", "running"]
+
+_EXIT_SECONDS = 30.0
+_DUMP_SECONDS = 0.03
+
+
+async def fence(target: Process, dump_stacks: bool = False) -> State:
+    """Kill `target` and see it exit. Raises `TimeoutError` if it doesn't."""
+    state: State = "dead"
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(target.pid)
+        # Start times are derived from the boot time, which moves when the clock is set.
+        if abs(process.create_time() - target.started) > 2:
+            return state
+        if process.memory_info().vms:  # none once its memory is being torn down
+            state = "stopped" if process.status() == psutil.STATUS_STOPPED else "running"
+        if dump_stacks and state == "running":
+            process.send_signal(signal.SIGUSR1)
+            await asyncio.sleep(_DUMP_SECONDS)
+        process.kill()
+        give_up = time.monotonic() + _EXIT_SECONDS
+        # The last thread to go takes the GPU context with it, well after the first is a zombie.
+        while _has_threads(process):
+            if time.monotonic() > give_up:
+                raise TimeoutError(f"process {target.pid} is still there after SIGKILL")
+            await asyncio.sleep(0.002)
+    return state
+
+
+def _has_threads(process: psutil.Process) -> bool:
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

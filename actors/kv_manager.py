@@ -1,0 +1,66 @@
+"""The owner of one GPU's weights and KV pool. It runs no model, so it seldom dies."""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from actors.base import Actor, off_loop, this_process
+from actors.fencing import State, fence
+from contracts.engine import RankSetup
+from contracts.hardware import Device, RegionHandle
+from contracts.status import Process
+
+if TYPE_CHECKING:
+    from execution.store import RankStore
+
+
+class KVManager(Actor):
+    _store: "RankStore"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_words: dict[Process, TextIO] = {}
+
+    async def open(self, kind: str, predecessors: list[Process]) -> Device:
+        """Describe the device, once an earlier engine's processes have given its memory back."""
+        node_id = this_process().node_id
+        await asyncio.gather(*(fence(old) for old in predecessors if old.node_id == node_id))
+
+        def describe() -> Device:
+            from execution.devices import describe_device
+
+            return describe_device(kind)
+
+        return await off_loop(describe)
+
+    async def allocate_weights(self, setup: RankSetup) -> RegionHandle:
+        def allocate() -> RegionHandle:
+            from execution.store import RankStore
+
+            self._store = RankStore(setup)
+            return self._store.weights.handle
+
+        return await off_loop(allocate)
+
+    async def load_weights(self) -> tuple[int, int]:
+        """Returns the weights' checksum, and the device's free memory."""
+        return await off_loop(lambda: (self._store.load_weights(), self._store.free_bytes()))
+
+    async def allocate_pool(self, blocks: int) -> RegionHandle:
+        return await off_loop(lambda: self._store.allocate_pool(blocks))
+
+    async def adopt(self, worker: Process, last_words: str) -> None:
+        """Hold open the file that `worker` dumps its stacks to, so that it outlives the worker."""
+        try:
+            self._last_words[worker] = Path(last_words).open(errors="replace")  # noqa: SIM115
+        except OSError:
+            return  # it is dead already, which its parent is about to learn
+
+    async def fence(self, worker: Process, dump_stacks: bool) -> tuple[State, str]:
+        """Kill a worker and see it exit. Returns the state that it was in, and its last words."""
+        file = self._last_words.pop(worker, None)
+        state = await fence(worker, dump_stacks and file is not None)
+        if file is None:
+            return state, ""
+        with file:
+            return state, file.read()

@@ -1,0 +1,88 @@
+"""The KV managers as the supervisor holds them, with handles to what they own."""
+
+import asyncio
+import time
+
+from actors.base import log
+from actors.child import Child, call_all, spawn
+from actors.kv_manager import KVManager
+from actors.placement import Placement
+from attention.choice import choose_backend
+from contracts.engine import Capacity, RankSetup
+from contracts.hardware import GIB, RegionHandle
+from contracts.model import ModelSpec
+from contracts.settings import Settings
+from contracts.status import ActorStatus, Process
+from execution.budget import plan_ranks, weight_bytes
+
+
+class Memory:
+    """Each list has an entry for each rank."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.managers = [
+            Child("kv_manager", spawn(KVManager, **placement.options(rank, owner=True)), rank)
+            for rank in range(placement.ranks)
+        ]
+        self.ranks: list[RankSetup] = []
+        self.backends: list[str] = []
+        self.weights: list[RegionHandle] = []
+        self.weight_sums: list[int] = []
+        self.free_bytes: list[int] = []  # with the weights loaded, and no worker yet
+        self.pools: list[RegionHandle] = []
+
+    async def open(self, settings: Settings, model: ModelSpec, predecessors: list[Process]) -> None:
+        devices = await call_all(self.managers, "open", settings.device, predecessors)
+        self.ranks = plan_ranks(settings, model, devices)
+        self.backends = [choose_backend(device, settings.attention_backend) for device in devices]
+        for rank, backend in zip(self.ranks, self.backends, strict=True):
+            log.info(
+                f"Rank {rank.shard.rank} on {rank.device.label} ({rank.device.name}): loading "
+                f"{weight_bytes(rank) / GIB:.2f} GiB of {rank.dtype} weights; {backend} attention."
+            )
+        pairs = zip(self.managers, self.ranks, strict=True)
+        self.weights = await asyncio.gather(*(m.call("allocate_weights", r) for m, r in pairs))
+        started = time.monotonic()
+        loaded = await call_all(self.managers, "load_weights")
+        self.weight_sums, self.free_bytes = map(list, zip(*loaded, strict=True))
+        log.info(f"Loaded the weights in {time.monotonic() - started:.1f} s.")
+
+    async def reload_weights(self, rank: int) -> None:
+        self.weight_sums[rank], _ = await self.managers[rank].call("load_weights")
+
+    async def allocate_pools(self, capacity: Capacity) -> None:
+        self.pools = await call_all(self.managers, "allocate_pool", capacity.blocks)
+        first = self.ranks[0]
+        for manager in self.managers:
+            manager.patience = first.settings.patience
+        tokens = capacity.blocks * first.settings.block_size
+        log.info(f"The KV pool holds {tokens:,} tokens in {capacity.blocks:,} blocks.")
+        if capacity.context < first.context:
+            log.warning(f"The pool limits the context to {capacity.context:,} tokens.")
+
+    def gpu_of(self, rank: int) -> tuple[str, str] | None:
+        """Its node's id and its label, if the rank got as far as having a GPU."""
+        process = self.managers[rank].process
+        if process and self.ranks and self.ranks[rank].device.is_gpu:
+            return process.node_id, self.ranks[rank].device.label
+        return None
+
+    def ranks_beside(self, rank: int) -> int:
+        """How many ranks share this one's node, itself included."""
+        nodes = [manager.process and manager.process.node_id for manager in self.managers]
+        return nodes.count(nodes[rank])
+
+    def describe(self, children: list[Child]) -> list[ActorStatus]:
+        return [
+            ActorStatus(
+                child.role,
+                child.process.pid,
+                child.process.node,
+                rank=setup.shard.rank,
+                device=setup.device.label,
+                attention=None if child.role == "kv_manager" else backend,
+            )
+            for child, setup, backend in zip(children, self.ranks, self.backends, strict=False)
+            if child.process
+        ]

@@ -1,0 +1,112 @@
+"""The root of the ownership tree. It lives in the ingress, and replaces a lost supervisor."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from actors.base import configure_logging, this_process
+from actors.child import Child, Down, guarded, spawn
+from actors.fencing import fence
+from actors.journal import Journal
+from actors.placement import Placement, quarantine, reserve
+from actors.supervisor import Supervisor
+from actors.view import View
+from contracts.errors import StartupError
+from contracts.faults import Fault
+from contracts.model import ModelSpec
+from contracts.settings import Settings
+from scheduling.faults import backoff
+
+
+class Owner:
+    _placement: Placement
+    _supervisor: Child
+    _running: asyncio.Task[None]
+
+    def __init__(
+        self, settings: Settings, model: ModelSpec, on_view: Callable[[View], None]
+    ) -> None:
+        configure_logging()
+        self._settings, self._model, self._on_view = settings, model, on_view
+        self.view = View()
+        self._serving = asyncio.Event()
+        self._quarantined: list[Any] = []
+
+    async def start(self) -> None:
+        """Returns once the engine serves."""
+        self._placement = await reserve(self._settings)
+        self._running = asyncio.create_task(self._run())
+        serving = asyncio.create_task(self._serving.wait())
+        await asyncio.wait([serving, self._running], return_when=asyncio.FIRST_COMPLETED)
+        if self._running.done():
+            serving.cancel()
+            await self.stop()
+            self._running.result()
+
+    async def stop(self) -> None:
+        self._running.cancel()
+        self._supervisor.dismiss()
+        self._placement.release()
+        here = this_process().node_id
+        await asyncio.gather(*(fence(p) for p in self.view.processes if p.node_id == here))
+
+    async def _run(self) -> None:
+        losses = 0  # since the engine last served
+        while True:
+            handle = spawn(Supervisor, self._settings, self._model, self._placement, self.view)
+            self._supervisor = supervisor = Child("supervisor", handle)
+            self._serving.clear()
+            try:
+                failing_gpu = await guarded(self._follow(supervisor), [supervisor])
+            except Down as down:
+                if not self.view.epoch:
+                    raise StartupError(f"{down.fault.cause}\n{down.fault.detail}".strip()) from None
+                await self._bury(supervisor, down.fault)
+                losses = 0 if self._serving.is_set() else losses + 1
+                await asyncio.sleep(backoff(losses))
+            else:
+                await self._bury(supervisor, None)
+                await self._move_off(*failing_gpu)
+
+    async def _follow(self, supervisor: Child) -> tuple[str, str]:
+        """Keep the view current. Returns only to name a GPU that is worth moving away from."""
+        while True:
+            if (view := await supervisor.call("watch", self.view.version)) is None:
+                continue
+            supervisor.patience = self._settings.patience
+            self._show(view)
+            if view.phase == "serving":
+                self._serving.set()
+            if view.failing_gpu and ray.available_resources().get("GPU", 0) >= 1:
+                return view.failing_gpu
+
+    async def _bury(self, supervisor: Child, fault: Fault | None) -> None:
+        journal = Journal(self.view.incidents)
+        if fault:
+            journal.record(fault, "rebuilding the whole engine")
+        reason = fault.cause if fault else self.view.reason
+        lost = replace(self.view, phase="rebuilding", reason=reason, scheduler=None, actors=[])
+        self._show(replace(lost, incidents=journal.incidents))
+        if supervisor.process:
+            with contextlib.suppress(TimeoutError):
+                await fence(supervisor.process)
+        supervisor.dismiss()
+
+    async def _move_off(self, node_id: str, label: str) -> None:
+        self._placement.release()
+        self._quarantined.append(await quarantine(node_id, label))
+        while True:
+            try:
+                self._placement = await reserve(self._settings)
+                return
+            except StartupError:  # someone else took the free GPU: a bad one beats none
+                self._quarantined.clear()
+                await asyncio.sleep(backoff(2))
+
+    def _show(self, view: View) -> None:
+        self.view = view
+        self._on_view(view)

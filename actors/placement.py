@@ -1,0 +1,134 @@
+"""Reserving devices for an engine, and placing its actors on them."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node, state
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from actors.base import log
+from actors.child import abandon, spawn, within
+from contracts.errors import StartupError
+from contracts.settings import Settings
+
+_REMINDER_SECONDS = 10.0
+_BUSY_SECONDS = 30.0  # for another engine to leave, on a cluster that can't grow
+
+
+@dataclass(frozen=True)
+class Placement:
+    group: PlacementGroup
+    resource: str  # "GPU" or "CPU"; each rank takes one
+    bundle_of_rank: list[int]
+
+    @property
+    def ranks(self) -> int:
+        return len(self.bundle_of_rank)
+
+    def options(self, rank: int, owner: bool) -> dict[str, Any]:
+        """The KV manager owns the rank's device. Its workers only join the bundle."""
+        strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle_of_rank[rank])
+        taken = {"num_gpus" if self.resource == "GPU" else "num_cpus": 1} if owner else {}
+        return {"scheduling_strategy": strategy, **taken}
+
+    def release(self) -> None:
+        ray.util.remove_placement_group(self.group)
+
+
+def decide_device(settings: Settings) -> Settings:
+    if settings.device != "auto":
+        return settings
+    device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    return settings.model_copy(update={"device": device})
+
+
+def plan_bundles(free: Sequence[int], lanes: int, stages: int) -> list[int]:
+    """Bundle sizes in rank order: a whole stage where a node has room, else each node's share."""
+    free, bundles = sorted(free), []
+    for _ in range(stages):
+        missing = lanes
+        while missing:
+            roomy = [n for n, count in enumerate(free) if count >= missing]
+            node = roomy[0] if roomy else len(free) - 1
+            bundles.append(min(missing, free[node]))
+            free[node] -= bundles[-1]
+            missing -= bundles[-1]
+            free.sort()
+    return bundles
+
+
+async def reserve(settings: Settings, patience: float = _BUSY_SECONDS) -> Placement:
+    """The caller must be the Serve replica: Ray frees a placement group with no other actor."""
+    resource = "GPU" if settings.device == "cuda" else "CPU"
+    lanes, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    growth = (state.get_max_resources_from_cluster_config() or {}).get(resource, 0)
+    started = time.monotonic()
+    while True:
+        free = [int(node.get(resource, 0)) for node in available_resources_per_node().values()]
+        total = int(ray.cluster_resources().get(resource, 0))
+        shortage = (
+            f"The engine needs {settings.ranks} {resource}s ({lanes} tensor-parallel x {stages} "
+            f"pipeline-parallel). The cluster has {total}, of which {sum(free)} are free"
+        )
+        can_grow = growth > total and growth >= settings.ranks
+        if not can_grow and (total < settings.ranks or time.monotonic() - started > patience):
+            raise StartupError(f"{shortage}. Add nodes, free some, or lower the parallel sizes.")
+        if sum(free) < settings.ranks:
+            # Bundles that no node can hold yet are what makes the autoscaler add some.
+            free = [_node_size(resource, lanes)] * settings.ranks
+        sizes = plan_bundles(free, lanes, stages)
+        group = ray.util.placement_group([{resource: size} for size in sizes], strategy="PACK")
+        bundle_of_rank = [bundle for bundle, size in enumerate(sizes) for _ in range(size)]
+        placement = Placement(group, resource, bundle_of_rank)
+        placed = asyncio.ensure_future(asyncio.to_thread(group.wait, _REMINDER_SECONDS))
+        try:
+            if await placed:
+                return placement
+        except asyncio.CancelledError:
+            placement.release()
+            raise
+        placement.release()
+        log.warning(f"{shortage}; waiting{' for the autoscaler' if can_grow else ''}.")
+
+
+def _node_size(resource: str, default: int) -> int:
+    config = state.get_cluster_config()
+    sizes = (
+        [kind.resources.get(resource, 0) for kind in config.node_group_configs] if config else []
+    )
+    sizes += [node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]]
+    return int(max(sizes, default=0)) or default
+
+
+class _Holder:
+    def gpu(self) -> str:
+        return f"cuda:{ray.get_gpu_ids()[0]}"
+
+
+async def quarantine(node_id: str, label: str) -> Any:
+    """An actor that keeps a free GPU from being used while its handle lives, or None.
+
+    Ray can't be asked for a certain GPU, so this takes the node's free ones until it gets that one.
+    """
+    others = []
+    on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    try:
+        while True:
+            others.append(spawn(_Holder, num_gpus=1, scheduling_strategy=on_node))
+            answer = asyncio.ensure_future(others[-1].gpu.remote())
+            if not await within([answer], _REMINDER_SECONDS) or answer.exception():
+                abandon(answer)
+                return None
+            if answer.result() == label:
+                return others.pop()
+    finally:
+        for holder in others:
+            ray.kill(holder)

@@ -1,0 +1,194 @@
+"""The truth about running requests, and the loop that feeds them to the active group."""
+
+import asyncio
+import gc
+import time
+from array import array
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ray.exceptions import RayError
+
+from actors.base import Actor
+from actors.child import abandon, within
+from contracts.faults import Fault, FaultKind
+from contracts.requests import Progress, Submission
+from contracts.settings import Settings
+from contracts.status import Load
+from contracts.steps import StepCost, StepResult
+from scheduling.planner import Planner, Step
+from scheduling.timing import StepClock
+
+# Calls queue up behind the running one until they cover Ray's round trip.
+_COVER_SECONDS = 0.008
+_EXTRA_CALLS = 2
+
+
+@dataclass(frozen=True)
+class _Call:
+    seconds: float  # predicted
+    replies: list[asyncio.Future[Any]]  # by rank
+
+
+class _Faulted(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Scheduler(Actor):
+    _planner: Planner
+    _driving: asyncio.Task[Fault]
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._workers: list[Any] = []
+        self._calls: deque[_Call] = deque()
+        self._steps = 0
+        self._work_arrived = asyncio.Event()
+        self._outbox: list[Progress] = []
+        self._delivered = 0  # entries that have left the outbox
+        self._outbox_filled = asyncio.Event()
+        self._settled = asyncio.Event()
+        self._resumed_at: float | None = None
+
+    async def configure(self, blocks: int, cost: StepCost) -> None:
+        self._planner = Planner(self._settings, blocks, StepClock(cost, self._settings.step_floor))
+        gc.freeze()
+
+    # For the ingress.
+
+    async def submit(self, submissions: list[Submission], cancellations: list[int]) -> None:
+        for submission in submissions:
+            self._planner.roster.add(submission)
+        for request_id in cancellations:
+            self._planner.cancel(request_id)
+        self._work_arrived.set()
+
+    async def collect(self, received: int) -> tuple[int, list[Progress]]:
+        """Wait for progress. It is kept until a later call says that it was `received`."""
+        del self._outbox[: received - self._delivered]
+        self._delivered = received
+        if not self._outbox:
+            self._outbox_filled.clear()
+            await self._outbox_filled.wait()
+        return received + len(self._outbox), self._outbox[:]
+
+    async def load(self) -> Load:
+        roster = self._planner.roster
+        counts = len(roster.running), len(roster.waiting), roster.pool.used, roster.preemptions
+        return Load(*counts, self._steps)
+
+    # For the supervisor.
+
+    async def halt(self) -> array:
+        """Stop driving the group. Returns the blocks that the next one must verify."""
+        if self._workers:
+            self._workers = []
+            self._driving.cancel()
+        while self._calls:
+            for reply in self._calls.pop().replies:
+                abandon(reply)
+        return array("i", set(self._planner.roster.sealed_blocks()))
+
+    async def resume(
+        self, epoch: int, workers: list[Any], fault: FaultKind, kv_intact: bool
+    ) -> list[str]:
+        """Go on with a new group. Returns what the fault policy did, in words."""
+        verdict, ended = self._planner.resume(epoch, fault, kv_intact, time.monotonic())
+        self._send(ended)
+        self._workers, self._resumed_at = workers, None
+        self._settled.clear()
+        self._driving = asyncio.create_task(self._drive())
+        return verdict.actions
+
+    async def await_settled(self) -> float:
+        """Returns once the group has shown that it works, with the seconds since it first did."""
+        await self._settled.wait()
+        return time.monotonic() - (self._resumed_at or time.monotonic())
+
+    async def await_fault(self) -> Fault:
+        """An error in the loop itself surfaces here, and gets this scheduler replaced."""
+        return await asyncio.shield(self._driving)
+
+    async def _drive(self) -> Fault:
+        while True:
+            self._dispatch()
+            if self._calls:
+                try:
+                    results = await self._await_oldest_call()
+                except _Faulted as faulted:
+                    return faulted.fault
+                self._calls.popleft()
+                self._steps += len(results)
+                for result in results:
+                    self._send(self._planner.commit(result))
+                self._note_progress()
+            else:
+                self._note_progress()
+                self._work_arrived.clear()
+                await self._work_arrived.wait()
+
+    def _note_progress(self) -> None:
+        self._resumed_at = self._resumed_at or time.monotonic()
+        if not self._planner.isolating:
+            self._settled.set()
+
+    def _dispatch(self) -> None:
+        while self._has_room() and (steps := self._plan_call()):
+            plans = [step.plan for step in steps]
+            replies = [asyncio.wrap_future(w.step.remote(plans).future()) for w in self._workers]
+            self._calls.append(_Call(sum(step.seconds for step in steps), replies))
+
+    def _has_room(self) -> bool:
+        depth = self._settings.pipeline_parallel_size + 1
+        if len(self._calls) < depth:
+            return True
+        queued = sum(call.seconds for call in self._calls) - self._calls[0].seconds
+        return len(self._calls) < depth + _EXTRA_CALLS and queued < _COVER_SECONDS
+
+    def _plan_call(self) -> list[Step]:
+        steps: list[Step] = []
+        while len(steps) < self._settings.num_scheduler_steps:
+            if (step := self._planner.plan(time.monotonic())) is None:
+                break
+            steps.append(step)
+            if step.plan.decodes < len(step.seats):
+                break
+        return steps
+
+    async def _await_oldest_call(self) -> list[StepResult]:
+        call, settings = self._calls[0], self._settings
+        predicted = call.seconds * settings.pipeline_parallel_size
+        deadline = self._planner.clock.deadline(predicted, self._planner.policy.misses)
+        while pending := [reply for reply in call.replies if not reply.done()]:
+            _raise_any_fault(call)
+            if not await within(pending, deadline):
+                late = call.replies.index(pending[0])
+                cause = f"worker {late} missed its deadline of {deadline:.1f} s"
+                raise _Faulted(Fault(FaultKind.DEADLINE, cause, unnoticed=deadline))
+        _raise_any_fault(call)
+        first_lanes = [reply.result() for reply in call.replies[:: settings.tensor_parallel_size]]
+        # Later stages' times include their wait for earlier ones.
+        return [
+            replace(last, seconds=first.seconds)
+            for first, last in zip(first_lanes[0], first_lanes[-1], strict=True)
+        ]
+
+    def _send(self, progress: list[Progress]) -> None:
+        if progress:
+            self._outbox += progress
+            self._outbox_filled.set()
+
+
+def _raise_any_fault(call: _Call) -> None:
+    for rank, reply in enumerate(call.replies):
+        if not reply.done():
+            continue
+        try:
+            outcome = reply.result()
+        except RayError:
+            outcome = Fault(FaultKind.DEATH, f"worker {rank} died")
+        if isinstance(outcome, Fault):
+            raise _Faulted(outcome)

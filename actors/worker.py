@@ -1,0 +1,82 @@
+"""One rank of a group. It computes, and owns nothing that matters."""
+
+import asyncio
+import faulthandler
+import gc
+import importlib
+import os
+import signal
+import sys
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from actors.base import Actor, off_loop, this_process
+from contracts.engine import RankSetup
+from contracts.faults import Fault
+from contracts.hardware import RegionHandle
+from contracts.steps import StepCost, StepPlan, StepResult
+from execution.budget import Footprint
+
+if TYPE_CHECKING:
+    from execution.launcher import Launcher
+    from execution.rank import Rank
+
+
+class Worker(Actor):
+    _rank: "Rank"
+    _launcher: "Launcher"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_words = os.memfd_create("stillup-stacks")
+        faulthandler.enable(self._last_words)
+        faulthandler.register(signal.SIGUSR1, self._last_words)
+        # Results and new plans shouldn't wait 5 ms for the launching thread to yield.
+        sys.setswitchinterval(0.0005)
+        self._thread = ThreadPoolExecutor(1, "launch")
+        self._thread.submit(importlib.import_module, "execution.rank")
+
+    async def last_words(self) -> str:
+        return f"/proc/{os.getpid()}/fd/{self._last_words}"
+
+    async def open_rendezvous(self) -> tuple[str, int]:
+        def listen() -> tuple[str, int]:
+            from modeling.collectives import open_rendezvous
+
+            host = this_process().node
+            self._rendezvous = open_rendezvous(host)
+            return host, self._rendezvous.port
+
+        return await off_loop(listen, self._thread)
+
+    async def attach(
+        self,
+        setup: RankSetup,
+        weights: RegionHandle,
+        backend: str,
+        ranks_on_node: int,
+        rendezvous: tuple[str, int] | None,
+    ) -> None:
+        def attach() -> None:
+            from execution.launcher import Launcher
+            from execution.rank import Rank
+
+            self._rank = Rank(setup, weights, backend, ranks_on_node, rendezvous)
+            self._launcher = Launcher(self._rank.runner, self._thread)
+
+        await off_loop(attach, self._thread)
+
+    async def measure(self, free_before: int) -> tuple[Footprint, StepCost]:
+        return await off_loop(lambda: self._rank.measure(free_before), self._thread)
+
+    async def warm_up(self, pool: RegionHandle) -> int:
+        graphs = await off_loop(lambda: self._rank.warm_up(pool), self._thread)
+        gc.freeze()  # a full collection of torch's objects would stall a step
+        return graphs
+
+    async def verify(self, weights_sum: int, sealed_blocks: array) -> tuple[bool, bool]:
+        return await off_loop(lambda: self._rank.verify(weights_sum, sealed_blocks), self._thread)
+
+    async def step(self, plans: list[StepPlan]) -> list[StepResult] | Fault:
+        return await asyncio.wrap_future(self._launcher.submit(plans))

@@ -1,0 +1,1 @@
+"""The attention interface, its backends, and the choice among them."""

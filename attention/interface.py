@@ -1,0 +1,86 @@
+"""What an attention backend is given, and what it must provide."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+StepKind = Literal["decode", "mixed"]
+
+
+@dataclass(frozen=True)
+class AttentionSetup:
+    """What stays the same from step to step. Heads are this rank's."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    block_size: int
+    dtype: torch.dtype
+    device: torch.device
+    max_pieces: int
+    max_tokens: int
+    windowed: bool  # whether any layer has a sliding window
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """A step's pieces. Piece n is `counts[n]` queries, at positions from `starts[n]` on.
+
+    The pieces' queries lie end to end, and the first `decodes` pieces are single tokens.
+    Row `slots[n]` of the block tables lists piece n's blocks.
+    """
+
+    slots: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    decodes: int
+    rows: int  # of the query tensor; more than the pieces' tokens when padded for a CUDA graph
+    host_tables: np.ndarray
+    tables: Tensor  # the same on the device, at an address that never changes
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.starts + self.counts
+
+    @property
+    def first_rows(self) -> np.ndarray:
+        return np.cumsum(self.counts) - self.counts
+
+    @property
+    def kind(self) -> StepKind:
+        return "decode" if self.decodes == len(self.counts) else "mixed"
+
+
+class AttentionBackend(ABC):
+    """Causal attention over the paged pool. A plug-in subclasses this or an existing backend."""
+
+    # The kinds of step in which `attend` may be captured in a CUDA graph. It must then launch the
+    # same work for every step of that kind and row count, reading buffers that `prepare` refills.
+    graphs: ClassVar[tuple[StepKind, ...]] = ()
+
+    batch: AttentionBatch
+
+    def __init__(self, setup: AttentionSetup) -> None:
+        self.setup = setup
+
+    def prepare(self, batch: AttentionBatch) -> None:
+        """Called once a step, before the layers and outside any graph."""
+        self.batch = batch
+
+    @property
+    def step_kind(self) -> StepKind:
+        """Which graph can replay the prepared step."""
+        return self.batch.kind
+
+    @abstractmethod
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+        """One layer's attention, with scale 1/sqrt(head size), in the shape of `queries`.
+
+        `queries` is [rows, heads, head size]; its rows may be strided. `keys` and `values` are
+        [blocks, block size, KV heads, head size] and already hold this step's tokens. Places
+        that no piece covers may hold NaN. A query sees its last `window` keys, or all if it is 0.
+        """

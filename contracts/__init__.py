@@ -1,0 +1,1 @@
+"""Settings, errors, and the records that cross process boundaries."""

@@ -1,0 +1,35 @@
+"""Settings with their defaults worked out, as the actors receive them."""
+
+from dataclasses import dataclass
+
+from contracts.hardware import Device
+from contracts.model import ModelSpec, Shard
+from contracts.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class RankSetup:
+    """Everything that one rank's KV manager and workers need to know."""
+
+    settings: Settings
+    model: ModelSpec
+    shard: Shard
+    device: Device
+    dtype: str
+
+    @property
+    def context(self) -> int:
+        return self.settings.max_model_len or self.model.context
+
+    @property
+    def step_tokens(self) -> int:
+        settings = self.settings
+        return min(settings.max_num_batched_tokens, settings.max_num_seqs * self.context)
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """Fixed by the first start, and reused by every rebuild."""
+
+    blocks: int
+    context: int

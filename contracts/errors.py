@@ -1,0 +1,18 @@
+"""Errors that are shown to people as they are, without a traceback."""
+
+
+class StartupError(Exception):
+    """The engine can't start. The message names the cause and the way out."""
+
+
+class RequestError(Exception):
+    """A request was refused or failed. It becomes an OpenAI error object."""
+
+    def __init__(
+        self, message: str, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.param = param
+        self.code = code

@@ -1,0 +1,53 @@
+"""A model's shape and one rank's part of it, as plain numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    architecture: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    inner: int  # the MLP's width
+    vocab: int
+    context: int
+    norm_eps: float
+    rope: dict[str, Any]  # transformers' `rope_parameters`
+    tied_embeddings: bool
+    checkpoint_dtype: str
+    windows: tuple[int, ...]  # each layer's sliding window; 0 is none
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """Ranks count through a pipeline stage's tensor-parallel lanes, then the next stage's."""
+
+    stage: int
+    stages: int
+    lane: int
+    lanes: int
+    layers: range
+    heads: range
+    kv_heads: range
+    inner: range
+    vocab: range
+
+    @property
+    def rank(self) -> int:
+        return self.stage * self.lanes + self.lane
+
+    @property
+    def first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last_stage(self) -> bool:
+        return self.stage == self.stages - 1

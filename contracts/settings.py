@@ -1,0 +1,154 @@
+"""Every setting, defined once for flags, Serve YAML and the docs."""
+
+import difflib
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from contracts.errors import StartupError
+
+_SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _size(value: Any) -> Any:
+    """Read sizes as vLLM does: 32k is 32,000 and 32K is 32,768."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value) if isinstance(value, str) else None
+    return round(float(match[1]) * _SUFFIXES[match[2]]) if match else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    return _DTYPE_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+def _json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_size)]
+Seconds = Annotated[float, Field(gt=0)]
+AnyCase = BeforeValidator(_lower)
+
+
+class Settings(BaseModel):
+    """What a user can set. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    model: Annotated[str, Field(min_length=1)]
+    """A Hugging Face model name, or a folder with safetensors weights."""
+    served_model_name: Annotated[list[str], BeforeValidator(_listed)] = []
+    """The names that requests may use. Default: the model's."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    download_dir: str | None = None
+    """Where hub downloads go. Default: the Hugging Face cache."""
+    tokenizer: str | None = None
+    """A hub name or folder to take the tokenizer from. Default: the model's."""
+    chat_template: str | None = None
+    """A Jinja chat template, or a file that holds one. Default: the tokenizer's."""
+    generation_config: str = "auto"
+    """Where sampling defaults come from: `auto` for the model's `generation_config.json`, a
+    folder that holds one, or `vllm` for neutral defaults."""
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_json)] = {}
+    """JSON that replaces entries of the model's `config.json`."""
+    trust_remote_code: bool = False
+    """Let the model's config and tokenizer run their own Python code."""
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], AnyCase] = "auto"
+    """`dummy` makes random weights from `config.json` alone."""
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)] = (
+        "auto"
+    )
+    """`auto` is the checkpoint's 16-bit type, float16 before Ampere, and float32 on a CPU."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Makes the seeds given to requests that bring none repeat from run to run."""
+
+    device: Annotated[Literal["auto", "cuda", "cpu"], AnyCase] = "auto"
+    """`auto` is `cuda` if the Ray cluster has a GPU now."""
+    tensor_parallel_size: Size = 1
+    """GPUs that share each layer. Any count up to the number of attention heads."""
+    pipeline_parallel_size: Size = 1
+    """Stages that the layers are dealt out to."""
+    attention_backend: str | None = None
+    """A backend's name, or `module:Class` for your own. Default: the best for each GPU."""
+    enforce_eager: bool = False
+    """Use no CUDA graphs."""
+
+    max_model_len: Size | None = None
+    """The longest prompt plus answer, in tokens. Default: the model's, or what the pool holds."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.92
+    """The share of each GPU's memory that the engine may use, its standby included."""
+    cpu_kv_cache_gib: Annotated[float, Field(gt=0)] = 2.0
+    """The KV pool's size on a CPU."""
+    num_gpu_blocks_override: Size | None = None
+    """The number of KV blocks, in place of what fits."""
+    block_size: Annotated[int, Field(ge=1, le=1024)] = 16
+    """Tokens in a KV block."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV of prompts that start alike."""
+
+    max_num_seqs: Annotated[Size, Field(le=16384)] = 256
+    """The most requests that run at once."""
+    max_num_batched_tokens: Size = 8192
+    """The most tokens in a step. Steps are also kept to about half a second."""
+    enable_chunked_prefill: bool = True
+    """Mix prompts into decode steps. A prompt too large for a step is split either way."""
+    num_scheduler_steps: Annotated[int, Field(ge=1, le=64)] = 1
+    """Decode steps sent to the workers in one call."""
+    max_queued_requests: Annotated[int, Field(ge=0)] = 4096
+    """Requests that may wait beyond `max_num_seqs`. More get a 429."""
+
+    standby: bool = True
+    """Keep a warm group of workers to take over after a fault."""
+    step_timeout: Seconds | None = None
+    """The least time a step gets before it counts as hung. Default: 1 s on GPUs, 5 s on CPUs."""
+    recovery_timeout: Seconds = 300.0
+    """Seconds that requests wait for a recovery before they get an error."""
+    drain_timeout: Seconds = 600.0
+    """Seconds that open streams get to finish at shutdown."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def step_floor(self) -> float:
+        """For settings whose device has been decided."""
+        return self.step_timeout or (1.0 if self.device == "cuda" else 5.0)
+
+    @property
+    def patience(self) -> float:
+        """How late the heartbeat of an actor other than a worker may be."""
+        return max(5.0, 2 * self.step_floor)
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Validate flags or YAML `args`. Dashes, underscores and letter case are alike in names."""
+    given = {str(name).replace("-", "_").lower(): value for name, value in values.items()}
+    try:
+        return Settings.model_validate({k: v for k, v in given.items() if v is not None})
+    except ValidationError as error:
+        raise StartupError(" ".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name = problem["loc"][0]
+    if problem["type"] == "extra_forbidden":
+        near = difflib.get_close_matches(name, Settings.model_fields, n=1)
+        return f"Unknown setting {name}." + (f" Did you mean {near[0]}?" if near else "")
+    if problem["type"] == "missing":
+        return f"The setting {name} is required."
+    return f"{name} can't be {problem['input']!r}: {problem['msg']}."

@@ -1,0 +1,108 @@
+"""From settings and devices to dtype, shards and the KV pool's size. Pure, and free of torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from contracts.engine import Capacity, RankSetup
+from contracts.errors import StartupError
+from contracts.hardware import GIB, Device
+from contracts.model import ModelSpec
+from contracts.settings import Settings
+from kv.layout import PoolLayout
+from modeling.sharding import plan_shards
+from modeling.weights import weight_shapes, weight_table
+
+GRAPH_TOKENS = 1024  # larger steps keep the GPU busy for longer than launching them takes
+_GRAPH_BYTES = 192 * 2**20  # the driver's own, for all of a worker's graphs
+_MARGIN_BYTES = 256 * 2**20
+_SMALLER = "Use more GPUs or a smaller model, or raise gpu_memory_utilization."
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a worker takes of its GPU, besides the mapped weights and KV."""
+
+    idle: int = 0  # its context, kernels and buffers
+    activations: int = 0  # more, in its largest step
+
+
+def plan_ranks(settings: Settings, model: ModelSpec, devices: Sequence[Device]) -> list[RankSetup]:
+    """Each rank's part. It refuses what can't work before any weights load."""
+    if settings.max_model_len and settings.max_model_len > model.context:
+        raise StartupError(
+            f"max_model_len is {settings.max_model_len}, but the model's context is "
+            f"{model.context} tokens. Lower it, or add RoPE scaling with hf_overrides."
+        )
+    lanes = settings.tensor_parallel_size
+    stage_bytes = [
+        min(device.total_bytes for device in devices[first : first + lanes])
+        for first in range(0, len(devices), lanes)
+    ]
+    dtype = choose_dtype(settings.dtype, model, devices)
+    ranks = [
+        RankSetup(settings, model, shard, device, dtype)
+        for shard, device in zip(plan_shards(model, lanes, stage_bytes), devices, strict=True)
+    ]
+    plan_capacity(ranks, [Footprint()] * len(ranks))
+    return ranks
+
+
+def choose_dtype(asked: str, model: ModelSpec, devices: Sequence[Device]) -> str:
+    old = [device for device in devices if device.is_gpu and not device.ampere_or_later]
+    if asked == "bfloat16" and old:
+        raise StartupError(f"This {old[0].name} has no bfloat16. Set dtype to float16.")
+    if asked != "auto":
+        return asked
+    if not devices[0].is_gpu:
+        return "float32"
+    return "float16" if old or model.checkpoint_dtype == "float16" else "bfloat16"
+
+
+def pool_layout(rank: RankSetup) -> PoolLayout:
+    layers, kv_heads = len(rank.shard.layers), len(rank.shard.kv_heads)
+    return PoolLayout(layers, rank.settings.block_size, kv_heads, rank.model.head_size, rank.dtype)
+
+
+def weight_bytes(rank: RankSetup) -> int:
+    shapes = weight_shapes(weight_table(rank.model, rank.shard), rank.dtype)
+    return sum(shape.nbytes for shape in shapes.values())
+
+
+def plan_capacity(ranks: Sequence[RankSetup], footprints: Sequence[Footprint]) -> Capacity:
+    settings, wanted = ranks[0].settings, ranks[0].context
+    blocks = min(map(_blocks_that_fit, ranks, footprints))
+    held = blocks * settings.block_size
+    if held < wanted and settings.max_model_len and not settings.num_gpu_blocks_override:
+        more = _SMALLER if ranks[0].device.is_gpu else "Or raise cpu_kv_cache_gib."
+        raise StartupError(
+            f"max_model_len is {wanted}, but the KV pool can hold at most {held} tokens. "
+            f"Lower max_model_len. {more}"
+        )
+    return Capacity(blocks, min(wanted, held))
+
+
+def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
+    settings, device = rank.settings, rank.device
+    block_bytes, weights = pool_layout(rank).block_bytes, weight_bytes(rank)
+    usable, working = device.free_bytes, 0
+    if device.is_gpu:
+        share = int(device.total_bytes * settings.gpu_memory_utilization)
+        usable = min(share, device.free_bytes) - _MARGIN_BYTES
+        graphs = footprint.activations * min(GRAPH_TOKENS, rank.step_tokens) // rank.step_tokens
+        worker = footprint.idle + (0 if settings.enforce_eager else graphs + _GRAPH_BYTES)
+        working = worker * (2 if settings.standby else 1) + footprint.activations
+    room = (usable - weights - working) // block_bytes - 1
+    blocks = settings.num_gpu_blocks_override or room
+    if not device.is_gpu and not settings.num_gpu_blocks_override:
+        blocks = min(room, int(settings.cpu_kv_cache_gib * GIB) // block_bytes)
+    if not 0 < blocks <= room:
+        pool = f"{max(blocks, 1) * block_bytes / GIB:.2f} GiB for the KV pool"
+        way_out = _SMALLER if device.is_gpu else "Use a smaller model, or dtype bfloat16."
+        if room > 0:
+            way_out = f"There is room for {room} KV blocks."
+        raise StartupError(
+            f"Too little memory on {device.label} ({device.name}): {max(usable, 0) / GIB:.1f} GiB "
+            f"can be used, but the engine needs {weights / GIB:.1f} GiB for weights, "
+            f"{working / GIB:.1f} GiB to compute in and {pool}. {way_out}"
+        )
+    return blocks

@@ -1,0 +1,35 @@
+"""Checksums of weights and of full KV blocks, so that nobody guesses what a fault damaged."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from execution.regions import CHUNK_BYTES, Region
+from gpu_ops.torch_ops import TorchOps
+from gpu_ops.transfer import upload
+
+
+def weights_checksum(weights: Region, ops: TorchOps) -> int:
+    chunks = weights.data.view(torch.int32).view(1, -1, CHUNK_BYTES // 4)
+    numbers = torch.arange(chunks.shape[1], device=chunks.device)
+    return int((ops.checksums(chunks, numbers)[:, 0] * (2 * numbers + 1)).sum())
+
+
+class SealedPool:
+    """A rank's KV pool, in which each block gets its checksums when it fills."""
+
+    def __init__(self, tensors: dict[str, Tensor], ops: TorchOps) -> None:
+        self.pages = tensors["pages"]
+        self._checksums = tensors["checksums"]
+        self._words = self.pages.flatten(3).flatten(0, 1).view(torch.int32)
+        self._ops = ops
+
+    def seal(self, blocks: np.ndarray) -> None:
+        numbers = upload(blocks.astype(np.int64), self.pages.device)
+        self._checksums[numbers] = self._ops.checksums(self._words, numbers)
+
+    def intact(self, blocks: np.ndarray) -> bool:
+        if not len(blocks):
+            return True
+        numbers = upload(blocks.astype(np.int64), self.pages.device)
+        return torch.equal(self._checksums[numbers], self._ops.checksums(self._words, numbers))

@@ -1,0 +1,69 @@
+"""One worker's life: map the weights, measure, warm up on the pool, verify, then run steps."""
+
+from array import array
+
+import numpy as np
+import torch
+
+from contracts.engine import RankSetup
+from contracts.errors import StartupError
+from contracts.hardware import RegionHandle
+from contracts.steps import StepCost
+from execution import warmup
+from execution.budget import Footprint
+from execution.devices import adopt_device
+from execution.integrity import SealedPool, weights_checksum
+from execution.regions import Region
+from execution.runner import Runner
+from modeling.collectives import Collectives
+
+
+class Rank:
+    def __init__(
+        self,
+        setup: RankSetup,
+        weights: RegionHandle,
+        backend: str,
+        ranks_on_node: int = 1,
+        rendezvous: tuple[str, int] | None = None,
+    ) -> None:
+        self._device = adopt_device(setup.device, ranks_on_node)
+        group = Collectives(setup.shard)
+        if rendezvous:
+            group.join(*rendezvous, self._device)
+        self._weights = Region.map(weights, self._device)
+        self.runner = Runner(setup, self._weights.tensors, backend, group, self._device)
+        warmup.load_kernels(self.runner)
+
+    def measure(self, free_before: int) -> tuple[Footprint, StepCost]:
+        """`free_before` is the GPU's free memory before this process first used it."""
+        if self._device.type == "cpu":
+            return Footprint(), warmup.measure_cost(self.runner)
+        torch.cuda.empty_cache()
+        try:
+            warmup.run_largest_step(self.runner)
+        except torch.OutOfMemoryError:
+            raise StartupError(
+                f"A step of {self.runner.setup.step_tokens} tokens doesn't fit on the GPU beside "
+                "the weights. Lower max_num_batched_tokens or max_num_seqs."
+            ) from None
+        peak = torch.cuda.memory_reserved()
+        cost = warmup.measure_cost(self.runner)
+        torch.cuda.empty_cache()
+        idle = max(0, free_before - torch.cuda.mem_get_info()[0])
+        return Footprint(idle, peak - torch.cuda.memory_reserved()), cost
+
+    def warm_up(self, pool: RegionHandle) -> int:
+        """Move to the real pool. Returns the number of CUDA graphs."""
+        runner = self.runner
+        runner.pool = SealedPool(Region.map(pool, self._device).tensors, runner.ops)
+        warmup.capture_graphs(runner)
+        if self._device.type == "cuda":
+            weights_checksum(self._weights, runner.ops)  # loads its kernel before a fault needs it
+            torch.cuda.empty_cache()
+        return len(runner.graphs)
+
+    def verify(self, weights_sum: int, sealed_blocks: array) -> tuple[bool, bool]:
+        """Whether the weights, and the given full blocks, are as they were written."""
+        weights_intact = weights_checksum(self._weights, self.runner.ops) == weights_sum
+        return weights_intact, self.runner.pool.intact(np.asarray(sealed_blocks))

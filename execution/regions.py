@@ -1,0 +1,88 @@
+"""Raw allocations that one process owns and others map, and the tensors laid over them.
+
+torch's own sharing counts references, and leaks when a process is killed. Here the kernel or the
+driver frees the memory with its last user.
+"""
+
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from contracts.errors import StartupError
+from contracts.hardware import GIB, RegionHandle, TensorShape
+
+_ALIGNMENT = 256
+CHUNK_BYTES = 2**16  # a region is a whole number of these, for checksums
+
+
+class Region:
+    def __init__(self, handle: RegionHandle, data: Tensor) -> None:
+        self.handle = handle
+        self.data = data
+        self.tensors = {
+            name: data[offset : offset + form.nbytes]
+            .view(getattr(torch, form.dtype))
+            .view(form.shape)
+            for name, (offset, form) in handle.tensors.items()
+        }
+
+    @classmethod
+    def allocate(cls, tensors: dict[str, TensorShape], device: torch.device) -> "Region":
+        """Zeroed memory that lives as long as this process, or any that has mapped it."""
+        table, end = {}, 0
+        for name, form in tensors.items():
+            table[name] = (end, form)
+            end += _round_up(form.nbytes, _ALIGNMENT)
+        nbytes = _round_up(end, CHUNK_BYTES)
+        if device.type == "cpu":
+            # Not /dev/shm, which is often 64 MB in a container, and whose names outlive a kill.
+            descriptor = os.memfd_create("stillup")
+            os.ftruncate(descriptor, nbytes)
+            path = f"/proc/{os.getpid()}/fd/{descriptor}"
+            return cls.map(RegionHandle(path.encode(), nbytes, table), device)
+        runtime = _cupy().cuda.runtime
+        try:
+            pointer = runtime.malloc(nbytes)
+        except runtime.CUDARuntimeError as error:
+            raise StartupError(
+                f"Can't allocate {nbytes / GIB:.1f} GiB on the GPU ({error}). Free the GPU, or "
+                "lower gpu_memory_utilization."
+            ) from None
+        handle = RegionHandle(runtime.ipcGetMemHandle(pointer), nbytes, table)
+        region = cls(handle, _device_bytes(pointer, nbytes).zero_())
+        torch.cuda.synchronize()
+        return region
+
+    @classmethod
+    def map(cls, handle: RegionHandle, device: torch.device) -> "Region":
+        if device.type == "cpu":
+            with Path(handle.key.decode()).open("r+b") as file:
+                memory = mmap.mmap(file.fileno(), handle.nbytes)
+            return cls(handle, torch.frombuffer(memory, dtype=torch.uint8))
+        pointer = _cupy().cuda.runtime.ipcOpenMemHandle(handle.key)
+        return cls(handle, _device_bytes(pointer, handle.nbytes))
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ImportError:
+        major = str(torch.version.cuda).partition(".")[0]
+        raise StartupError(
+            f"Serving on a GPU needs CuPy. Install Stillup with its cuda{major} extra."
+        ) from None
+    return cupy
+
+
+def _device_bytes(pointer: int, nbytes: int) -> Tensor:
+    cupy = _cupy()
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, None, 0), 0)
+    return torch.from_dlpack(cupy.ndarray(nbytes, cupy.uint8, memory))

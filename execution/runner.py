@@ -1,0 +1,131 @@
+"""Launching planned steps on one rank, without waiting for the device."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attention.interface import AttentionBatch, AttentionSetup
+from attention.loading import check_backend, load_backend
+from contracts.engine import RankSetup
+from contracts.steps import StepPlan, StepResult
+from execution.budget import pool_layout
+from execution.graphs import Graphs, graph_sizes
+from execution.inputs import StepInputs
+from execution.integrity import SealedPool
+from execution.sampler import Sampler
+from gpu_ops.selection import ops_for
+from gpu_ops.transfer import upload
+from modeling.collectives import Collectives
+from modeling.decoder import Decoder
+
+
+class Launch:
+    """A step that the device may still be working on."""
+
+    def __init__(self, plan: StepPlan, device: torch.device) -> None:
+        self._plan = plan
+        self._tokens: Tensor | None = None
+        self._seconds = -time.perf_counter()
+        self._events: list[torch.cuda.Event] = []
+        if device.type == "cuda":
+            self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2)]
+            self._events[0].record()
+
+    def close(self, tokens: Tensor | None) -> None:
+        self._tokens = None if tokens is None else tokens.to("cpu", non_blocking=True)
+        self._seconds += time.perf_counter()
+        if self._events:
+            self._events[1].record()
+
+    def wait(self) -> StepResult:
+        if self._events:
+            self._events[1].synchronize()
+            self._seconds = self._events[0].elapsed_time(self._events[1]) / 1000
+        tokens = [] if self._tokens is None else self._tokens.tolist()
+        return StepResult(self._plan.epoch, self._plan.sequence, tokens, self._seconds)
+
+
+class Runner:
+    def __init__(
+        self,
+        setup: RankSetup,
+        weights: dict[str, Tensor],
+        backend: str,
+        group: Collectives,
+        device: torch.device,
+    ) -> None:
+        model, shard, settings = setup.model, setup.shard, setup.settings
+        self.setup, self.device, self._group = setup, device, group
+        self.ops = ops_for(setup.device)
+        self._decoder = Decoder(model, shard, weights, self.ops, group)
+        self._sampler = Sampler(settings.max_num_seqs, self.ops)
+        self.graphs = Graphs()
+        max_rows = max(setup.step_tokens, graph_sizes(setup.step_tokens)[-1])
+        self._inputs = StepInputs(setup, max_rows, device)
+        dtype = getattr(torch, setup.dtype)
+        self._hidden = torch.zeros(max_rows, model.hidden, dtype=dtype, device=device)
+        shape = len(shard.heads), len(shard.kv_heads), model.head_size, settings.block_size
+        limits = settings.max_num_seqs, max_rows, any(model.windows)
+        self.attention = load_backend(backend, AttentionSetup(*shape, dtype, device, *limits))
+        check_backend(backend, self.attention, self._inputs.table_width, max(model.windows))
+        # Until the real pool exists, steps run on a pool of the scratch block alone.
+        scratch = {
+            name: torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=device)
+            for name, form in pool_layout(setup).tensors(0).items()
+        }
+        self.pool = SealedPool(scratch, self.ops)
+
+    def launch(self, plan: StepPlan) -> Launch:
+        launch = Launch(plan, self.device)
+        logits = self.forward(plan)
+        tokens = None if logits is None else self._sample(plan, logits)
+        if len(self._inputs.filled_blocks):
+            self.pool.seal(self._inputs.filled_blocks)
+        launch.close(tokens)
+        return launch
+
+    def forward(self, plan: StepPlan) -> Tensor | None:
+        """The logits of the plan's sampled pieces, if it has any and this is the last stage."""
+        shard, tokens = self.setup.shard, len(plan.tokens)
+        for slot, sampling in plan.arrivals:
+            self._sampler.seat(slot, sampling)
+        kind = "decode" if plan.decodes == len(plan.slots) else "mixed"
+        batch = self.stage(plan, self.graphs.padded(kind, tokens))
+        if not shard.first_stage:
+            self._group.receive(self._hidden[:tokens])
+        self.graphs.run(self.attention.step_kind, batch.rows, self.run_layers)
+        if not shard.last_stage:
+            self._group.send_onward(self._hidden[:tokens])
+            return None
+        if len(plan.sampled) == tokens:
+            return self._decoder.logits(self._hidden[:tokens])
+        if not plan.sampled:
+            return None
+        last_rows = (np.cumsum(batch.counts) - 1)[plan.sampled]
+        return self._decoder.logits(self._hidden.index_select(0, upload(last_rows, self.device)))
+
+    def stage(self, plan: StepPlan, rows: int) -> AttentionBatch:
+        batch = self._inputs.load(plan, rows)
+        self.attention.prepare(batch)
+        return batch
+
+    def run_layers(self, rows: int) -> None:
+        """The part of a step that a graph holds."""
+        inputs, hidden = self._inputs, self._hidden[:rows]
+        if self.setup.shard.first_stage:
+            hidden.copy_(self._decoder.embed(inputs.tokens(rows)))
+        positions, places = inputs.positions(rows), inputs.places(rows)
+        self._decoder.forward(hidden, positions, places, self.pool.pages, self.attention)
+
+    def _sample(self, plan: StepPlan, logits: Tensor) -> Tensor | None:
+        batch, leader = self.attention.batch, self.setup.shard.lane == 0
+        slots = batch.slots[plan.sampled]
+        if leader:
+            tokens = self._sampler.sample(logits, slots, batch.lengths[plan.sampled])
+        else:
+            tokens = logits.new_empty(len(slots), dtype=torch.int32)
+        self._group.broadcast(tokens)
+        self._inputs.last_sampled[upload(slots.astype(np.int64), self.device)] = tokens
+        return tokens if leader else None

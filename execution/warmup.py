@@ -1,0 +1,101 @@
+"""Made-up steps that load kernels, measure cost and memory, and capture graphs.
+
+They name no blocks, so all their KV goes to the scratch block, and a standby can run them on the
+pool that the active group is using.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from attention.interface import StepKind
+from contracts.requests import Sampling
+from contracts.steps import StepCost, StepPlan
+from execution.graphs import graph_sizes
+from execution.runner import Runner
+from kv.blocks import SCRATCH_BLOCK
+
+_FILTERED = Sampling(temperature=1.0, top_p=0.9, top_k=20)
+
+
+def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTERED) -> StepPlan:
+    """A plan for (start, count) pieces, decodes first."""
+    starts, counts = zip(*pieces, strict=True)
+    slots = array("i", range(len(pieces)))
+    return StepPlan(
+        epoch=0,
+        sequence=0,
+        slots=slots,
+        starts=array("i", starts),
+        counts=array("i", counts),
+        decodes=int(np.cumprod(np.equal(counts, 1)).sum()),
+        tokens=array("i", [0]) * sum(counts),
+        sampled=slots,
+        arrivals=[(slot, sampling) for slot in slots],
+    )
+
+
+def load_kernels(runner: Runner) -> None:
+    """Use every kernel once, so that no real step waits for a compiler."""
+    for tokens in (1, 2, 40):
+        runner.launch(made_up_plan(_filling(runner, tokens, decodes=1))).wait()
+    runner.pool.intact(np.array([SCRATCH_BLOCK]))
+
+
+def run_largest_step(runner: Runner) -> None:
+    """The most tokens and the most logits, with a piece at the end of the context."""
+    setup = runner.setup
+    pieces = _filling(runner, setup.step_tokens, decodes=setup.settings.max_num_seqs)
+    pieces[0] = (setup.context - pieces[0][1], pieces[0][1])
+    runner.launch(made_up_plan(pieces)).wait()
+
+
+def measure_cost(runner: Runner) -> StepCost:
+    setup = runner.setup
+    count, depth = (2048, 8192) if setup.device.is_gpu else (48, 1024)
+    count = min(count, setup.step_tokens, max(1, setup.context // 2))
+    depth = min(depth, setup.context - count)
+
+    def seconds(start: int, count: int) -> float:
+        plan = made_up_plan([(start, count)], Sampling())
+        return min(runner.launch(plan).wait().seconds for _ in range(2))
+
+    fixed, shallow, deep = seconds(0, 1), seconds(0, count), seconds(depth, count)
+    pairs = StepCost.pairs(depth, count) - StepCost.pairs(0, count)
+    # The floors keep noise from making work look free.
+    per_token = max(shallow - fixed, shallow / 2) / count
+    return StepCost(fixed, per_token, max(deep - shallow, deep / 50) / max(pairs, 1))
+
+
+def capture_graphs(runner: Runner) -> None:
+    setup = runner.setup
+    if not setup.device.is_gpu or setup.settings.enforce_eager:
+        return
+    limits = {"mixed": setup.step_tokens, "decode": setup.settings.max_num_seqs}
+    wanted: list[tuple[int, StepKind]] = [
+        (rows, kind)
+        for kind in runner.attention.graphs
+        for rows in graph_sizes(min(limits[kind], setup.step_tokens))
+        if kind == "decode" or rows > 1
+    ]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for rows, kind in sorted(wanted, reverse=True):
+            runner.stage(made_up_plan([(0, 1 if kind == "decode" else 2)]), rows)
+            runner.graphs.capture(kind, rows, runner.run_layers)
+    torch.cuda.synchronize()
+
+
+def _filling(runner: Runner, tokens: int, decodes: int) -> list[tuple[int, int]]:
+    """Up to `decodes` single tokens, then prompts, for `tokens` in all if the limits allow."""
+    setup = runner.setup
+    tokens, slots = min(tokens, setup.step_tokens), setup.settings.max_num_seqs
+    pieces: list[tuple[int, int]] = []
+    while tokens and len(pieces) < slots:
+        later = slots - len(pieces) - 1
+        single = len(pieces) < decodes and tokens - 1 <= later * setup.context
+        pieces.append((0, 1 if single else min(tokens, setup.context)))
+        tokens -= pieces[-1][1]
+    return pieces

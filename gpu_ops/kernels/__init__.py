@@ -1,0 +1,1 @@
+"""Triton kernels. Imported only on GPUs that Triton supports, and by tests."""

@@ -1,0 +1,41 @@
+"""What kernels need to know about the device that they launch on."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@dataclass(frozen=True)
+class Chip:
+    processors: int
+    shared_bytes: int  # that one program may use
+    hopper_or_later: bool
+
+
+@functools.cache
+def chip(device: torch.device) -> Chip:
+    if device.type == "cpu":  # Triton's interpreter
+        return Chip(processors=4, shared_bytes=0, hopper_or_later=False)
+    gpu = torch.cuda.get_device_properties(device)
+    return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+
+
+def overlapping(device: torch.device) -> dict[str, Any]:
+    """Launch options that let a kernel start while the one before it ends, from Hopper on.
+
+    Such a kernel must call `await_inputs` before it touches anything that a step changes.
+    """
+    able = chip(device).hopper_or_later
+    return {"OVERLAP": able, "launch_pdl": able}
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,106 @@
+"""Q and K norms, RoPE and the write to the KV pool in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_ops.kernels.launch import await_inputs, overlapping
+from gpu_ops.torch_ops import Norm
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rotations: Tensor,
+    places: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    qk_norms: tuple[Norm, Norm] | None,
+) -> Tensor:
+    kv_heads, size = keys.shape[2:]
+    heads = qkv.shape[1] // size - 2 * kv_heads
+    (q_gain, eps), (k_gain, _) = qk_norms or ((None, 0.0), (None, 0.0))
+    _rotate_and_store[(len(qkv),)](
+        qkv,
+        rotations,
+        places,
+        keys,
+        values,
+        q_gain,
+        k_gain,
+        eps,
+        PLACE_STRIDE=places.stride(0),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HALF=size // 2,
+        HEAD_TILE=triton.next_power_of_2(heads),
+        KV_TILE=triton.next_power_of_2(kv_heads),
+        HALF_TILE=triton.next_power_of_2(size // 2),
+        num_warps=8,
+        **overlapping(qkv.device),
+    )
+    return qkv.unflatten(1, (-1, size))[:, :heads]
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    places: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    eps: float,
+    PLACE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    KV_TILE: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, HALF_TILE)[None, :]
+    heads, kv_heads = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, KV_TILE)[:, None]
+    in_q, in_kv = (heads < HEADS) & (pairs < HALF), (kv_heads < KV_HEADS) & (pairs < HALF)
+    row = qkv + token * (HEADS + 2 * KV_HEADS) * 2 * HALF
+    q = row + heads * 2 * HALF + pairs
+    k = row + (HEADS + kv_heads) * 2 * HALF + pairs
+    v = k + KV_HEADS * 2 * HALF
+    await_inputs(OVERLAP)
+    place = tl.load(places + token * PLACE_STRIDE).to(tl.int64)
+    turn = rotations + (token * HALF + pairs) * 2
+    cos, sin = tl.load(turn, pairs < HALF, 0.0), tl.load(turn + 1, pairs < HALF, 0.0)
+    v_low, v_high = tl.load(v, in_kv), tl.load(v + HALF, in_kv)
+    q_low, q_high = _rotated(q, in_q, cos, sin, q_gain, pairs, eps, HALF)
+    k_low, k_high = _rotated(k, in_kv, cos, sin, k_gain, pairs, eps, HALF)
+    # Q is rotated in place, and several warps may have read the same element.
+    tl.debug_barrier()
+    tl.store(q, q_low, in_q)
+    tl.store(q + HALF, q_high, in_q)
+    at = (place * KV_HEADS + kv_heads) * 2 * HALF + pairs
+    tl.store(keys + at, k_low, in_kv)
+    tl.store(keys + at + HALF, k_high, in_kv)
+    tl.store(values + at, v_low, in_kv)
+    tl.store(values + at + HALF, v_high, in_kv)
+
+
+@triton.jit
+def _rotated(
+    source: tl.tensor,
+    inside: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    gain: tl.tensor,
+    pairs: tl.tensor,
+    eps: float,
+    HALF: tl.constexpr,
+) -> tuple:
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low *= scale * tl.load(gain + pairs, pairs < HALF, 0.0).to(tl.float32)
+        high *= scale * tl.load(gain + HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
+    return low * cos - high * sin, high * cos + low * sin

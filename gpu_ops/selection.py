@@ -1,0 +1,12 @@
+"""Which implementation of the operations suits a device."""
+
+from contracts.hardware import Device
+from gpu_ops.torch_ops import TorchOps
+
+
+def ops_for(device: Device) -> TorchOps:
+    if not device.ampere_or_later:
+        return TorchOps()
+    from gpu_ops.triton_ops import TritonOps
+
+    return TritonOps()

@@ -1,0 +1,101 @@
+"""The operations of a step in plain torch. Each fused kernel must agree with its twin here."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_ops.noise import gumbel_noise
+
+_CHECKSUM_WORDS = 2**22  # summed at a time, to bound the 64-bit copy
+_SORTED_ROWS = 16
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    eps: float
+
+
+class TorchOps:
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def project(self, x: Tensor, linear: Linear, norm: Norm | None = None) -> Tensor:
+        return F.linear(self.normalize(x, norm) if norm else x, *linear)
+
+    def project_gated(self, x: Tensor, linear: Linear, norm: Norm) -> Tensor:
+        return self.gate(self.project(x, linear, norm))
+
+    def project_onto(self, residual: Tensor, x: Tensor, linear: Linear) -> None:
+        residual.addmm_(x, linear.weight.T)
+        if linear.bias is not None:
+            residual += linear.bias
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,  # [tokens, (heads + 2 * KV heads) * head size]; may be overwritten
+        rotations: Tensor,
+        places: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        qk_norms: tuple[Norm, Norm] | None,
+    ) -> Tensor:
+        """Apply RoPE, write K and V to the pool, and return Q as [tokens, heads, head size]."""
+        kv_heads, size = keys.shape[2:]
+        heads = qkv.unflatten(1, (-1, size))
+        qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
+        if qk_norms:
+            q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+            qk = torch.cat([self.normalize(q, qk_norms[0]), self.normalize(k, qk_norms[1])], 1)
+        cos, sin = rotations[:, None].unbind(-1)
+        low, high = qk.chunk(2, dim=-1)
+        qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+        keys.flatten(0, 1)[places] = qk[:, -kv_heads:]
+        values.flatten(0, 1)[places] = v
+        return qk[:, :-kv_heads]
+
+    def logit_floors(self, logits: Tensor, filters: Tensor) -> Tensor:
+        """The least logit of each row that passes its (temperature, top-k, top-p, min-p)."""
+        pieces = zip(logits.split(_SORTED_ROWS), filters.split(_SORTED_ROWS), strict=True)
+        return torch.cat([_sorted_floors(*piece) for piece in pieces])
+
+    def sample(self, logits: Tensor, temperatures: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
+        """Draw a token for each row by the Gumbel-max trick. Temperature 0 is the largest logit."""
+        scores = logits.float().nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+        scores.masked_fill_(scores < floors[:, None], -torch.inf)
+        scores += temperatures[:, None] * gumbel_noise(keys, logits.shape[1])
+        return scores.argmax(dim=1).int()
+
+    def checksums(self, pages: Tensor, blocks: Tensor) -> Tensor:
+        """[blocks, pages of a block] sums of `pages`, int32 [pages of a block, all blocks, words].
+
+        Odd weights make any changed or moved word count, and the 1 makes zeroed memory invalid.
+        """
+        weights = torch.arange(pages.shape[2], device=pages.device) * 2 + 1
+        count = max(1, _CHECKSUM_WORDS // pages[:, 0].numel())
+        sums = [(pages.index_select(1, some) * weights).sum(2) for some in blocks.split(count)]
+        return torch.cat(sums, dim=1).T + 1
+
+
+def _sorted_floors(logits: Tensor, filters: Tensor) -> Tensor:
+    temperature, top_k, top_p, min_p = filters[:, :, None].unbind(1)
+    ranked = logits.float().sort(dim=1, descending=True).values
+    vocab = ranked.shape[1]
+    kth = ranked.gather(1, torch.where(top_k > 0, top_k, vocab).long().clamp(max=vocab) - 1)
+    mass = ((ranked - ranked[:, :1]) / temperature).exp() * (ranked >= kth)
+    ahead = mass.cumsum(dim=1) - mass
+    kept = (ahead < top_p * mass.sum(dim=1, keepdim=True)).sum(dim=1, keepdim=True)
+    nucleus = torch.where(top_p < 1, ranked.gather(1, (kept - 1).clamp(min=0)), kth)
+    likely = ranked[:, :1] + temperature * min_p.log()
+    floors = torch.maximum(torch.maximum(kth, nucleus), likely)
+    return torch.where(temperature > 0, floors, -torch.inf)[:, 0]

@@ -1,0 +1,1 @@
+"""The KV pool: block accounting, the prefix cache and the memory layout."""

@@ -1,0 +1,1 @@
+"""Architectures, sharding, checkpoint reading and the forward pass."""

@@ -1,0 +1,67 @@
+"""How the ranks of one group exchange activations: NCCL on GPUs, Gloo on CPUs."""
+
+from collections import deque
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from contracts.model import Shard
+
+# A stuck collective is the supervisor's business. torch's own limit only has to be later.
+_TIMEOUT = timedelta(hours=1)
+
+
+def open_rendezvous(host: str) -> dist.TCPStore:
+    """A meeting point for a new group, on a port that the system picks."""
+    return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=_TIMEOUT)
+
+
+class Collectives:
+    """A rank's view of its group. With one rank nothing is sent, and nothing needs joining."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._stage: dist.ProcessGroup | None = None
+        self._sends: deque[tuple[dist.Work | None, torch.Tensor]] = deque()
+
+    def join(self, host: str, port: int, device: torch.device) -> None:
+        shard = self._shard
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.TCPStore(host, port, timeout=_TIMEOUT),
+            rank=shard.rank,
+            world_size=shard.stages * shard.lanes,
+            timeout=_TIMEOUT,
+        )
+        self._stage, _ = dist.new_subgroups(shard.lanes, timeout=_TIMEOUT)
+
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        """Add up the lanes' tensors, in place."""
+        if self._shard.lanes > 1:
+            dist.all_reduce(partial, group=self._stage)
+        return partial
+
+    def join_columns(self, part: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        """Put the lanes' [rows, width] tensors side by side."""
+        if self._shard.lanes == 1:
+            return part
+        padded = torch.nn.functional.pad(part, (0, max(widths) - part.shape[1]))
+        parts = padded.new_empty(len(widths), *padded.shape)
+        dist.all_gather(list(parts), padded, group=self._stage)
+        return torch.cat([parts[lane, :, :width] for lane, width in enumerate(widths)], dim=1)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """From the stage's first lane to its others."""
+        if self._shard.lanes > 1:
+            dist.broadcast(tensor, self._shard.rank - self._shard.lane, group=self._stage)
+
+    def send_onward(self, hidden: torch.Tensor) -> None:
+        # A copy, sent without waiting, so that this stage can start on its next step.
+        copy = hidden.clone()
+        self._sends.append((dist.isend(copy, self._shard.rank + self._shard.lanes), copy))
+        if len(self._sends) > self._shard.stages and (oldest := self._sends.popleft()[0]):
+            oldest.wait()
+
+    def receive(self, hidden: torch.Tensor) -> None:
+        dist.recv(hidden, self._shard.rank - self._shard.lanes)

@@ -1,0 +1,84 @@
+"""The forward pass of one rank's part of a decoder-only transformer."""
+
+import torch
+from torch import Tensor
+
+from attention.interface import AttentionBackend
+from contracts.model import ModelSpec, Shard
+from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from modeling.collectives import Collectives
+from modeling.rope import rope_frequencies
+from modeling.sharding import split_columns
+
+
+class Layer:
+    def __init__(self, model: ModelSpec, index: int, weights: dict[str, Tensor]) -> None:
+        def linear(name: str) -> Linear:
+            return Linear(weights[f"{index}.{name}"], weights.get(f"{index}.{name}.bias"))
+
+        def norm(name: str) -> Norm:
+            return Norm(weights[f"{index}.{name}"], model.norm_eps)
+
+        self.attention_norm, self.mlp_norm = norm("attention_norm"), norm("mlp_norm")
+        self.qk_norms = (norm("q_norm"), norm("k_norm")) if model.qk_norm else None
+        self.qkv, self.out = linear("qkv"), linear("out")
+        self.gate_up, self.down = linear("gate_up"), linear("down")
+        self.window = model.windows[index]
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: ModelSpec,
+        shard: Shard,
+        weights: dict[str, Tensor],
+        ops: TorchOps,
+        group: Collectives,
+    ) -> None:
+        self._model, self._shard, self._weights = model, shard, weights
+        self._ops, self._group = ops, group
+        self._layers = [Layer(model, index, weights) for index in shard.layers]
+        self._vocab_widths = [len(span) for span in split_columns(model.vocab, shard.lanes)]
+        device = self._layers[0].mlp_norm.gain.device
+        frequencies, magnitude = rope_frequencies(model.rope, model.head_size)
+        self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
+        self._magnitude = torch.tensor(magnitude, dtype=torch.float32, device=device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self._weights["embedding"]
+        if self._shard.lanes == 1:
+            return table.index_select(0, tokens)
+        local = tokens - self._shard.vocab.start
+        clamped = local.clamp(0, len(table) - 1)
+        return self._group.sum(table.index_select(0, clamped) * (local == clamped)[:, None])
+
+    def forward(
+        self,
+        hidden: Tensor,  # [tokens, hidden], updated in place
+        positions: Tensor,
+        places: Tensor,  # where each token's KV goes: block * block size + offset
+        pages: Tensor,  # [layers, 2, blocks, block size, KV heads, head size]
+        attention: AttentionBackend,
+    ) -> Tensor:
+        ops = self._ops
+        turns = torch.polar(self._magnitude, positions[:, None] * self._frequencies)
+        rotations = torch.view_as_real(turns)  # [tokens, head size / 2, (cos, sin)]
+        for layer, (keys, values) in zip(self._layers, pages, strict=True):
+            qkv = ops.project(hidden, layer.qkv, layer.attention_norm)
+            queries = ops.rotate_and_store(qkv, rotations, places, keys, values, layer.qk_norms)
+            attended = attention.attend(queries, keys, values, layer.window)
+            self._add_projection(hidden, attended.flatten(1), layer.out)
+            inner = ops.project_gated(hidden, layer.gate_up, layer.mlp_norm)
+            self._add_projection(hidden, inner, layer.down)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = Linear(self._weights["embedding" if self._model.tied_embeddings else "head"])
+        part = self._ops.project(hidden, head, Norm(self._weights["norm"], self._model.norm_eps))
+        return self._group.join_columns(part, self._vocab_widths)
+
+    def _add_projection(self, hidden: Tensor, x: Tensor, linear: Linear) -> None:
+        if self._shard.lanes == 1:
+            self._ops.project_onto(hidden, x, linear)
+        else:
+            hidden += self._group.sum(self._ops.project(x, linear))

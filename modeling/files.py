@@ -1,0 +1,81 @@
+"""Finding a model's files, in a folder or on the hub, and reading its config."""
+
+import json
+import socket
+from pathlib import Path
+from typing import Any
+
+from contracts.errors import StartupError
+from contracts.model import ModelSpec
+from contracts.settings import Settings
+from modeling import architectures
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
+# Not *.safetensors: Mistral's repositories hold a second copy of the weights in their own format.
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+def model_folder(settings: Settings, weights: bool = False) -> Path:
+    """The model's folder on this node, after downloading what is missing."""
+    weights = weights and settings.load_format != "dummy"
+    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
+    return _fetch(settings.model, settings.revision, settings.download_dir, patterns)
+
+
+def tokenizer_folder(settings: Settings) -> Path:
+    if settings.tokenizer is None:
+        return model_folder(settings)
+    return _fetch(settings.tokenizer, None, settings.download_dir, _SMALL_FILES)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Can't read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_config(settings: Settings) -> dict[str, Any]:
+    """`config.json` with the user's overrides. Quick: it imports no transformers."""
+    config = read_json(model_folder(settings) / "config.json") | settings.hf_overrides
+    architectures.require_supported(config.get("architectures"))
+    if method := config.get("quantization_config", {}).get("quant_method"):
+        raise StartupError(f"Quantized checkpoints ({method}) are not supported.")
+    return config
+
+
+def read_model_spec(settings: Settings) -> ModelSpec:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.for_model(**read_config(settings))
+    except StartupError:
+        raise
+    except Exception as error:  # transformers' validators share no base class
+        raise StartupError(f"The config.json of {settings.model} is not valid: {error}") from None
+    return architectures.describe(config)
+
+
+def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    missing = f"{name} is not a folder on {socket.gethostname()}"
+    if name.startswith(("/", ".", "~")):
+        raise StartupError(f"{missing}.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns)
+        )
+    except Exception as error:  # the hub's and its HTTP library's
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{missing}, and the hub didn't provide it: {reason} "
+            "Check the name, and set HF_TOKEN for a private or gated model."
+        ) from None

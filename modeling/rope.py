@@ -1,0 +1,67 @@
+"""Rotary frequencies, and the ways that models stretch them over longer contexts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from contracts.errors import StartupError
+
+Rope = dict[str, Any]
+
+
+def rope_frequencies(rope: Rope, size: int) -> tuple[np.ndarray, float]:
+    """The `size / 2` angles per position, and the length of the rotations."""
+    base = rope["rope_theta"] ** (-np.arange(0, size, 2) / size)
+    kept = _SCALINGS[rope["rope_type"]](rope, base)
+    return base * (kept + (1 - kept) / rope.get("factor", 1.0)), _magnitude(rope)
+
+
+def rope_context(rope: Rope, max_positions: int) -> int:
+    kind = rope["rope_type"]
+    if kind not in _SCALINGS:
+        raise StartupError(f"RoPE scaling {kind} is not supported, only {', '.join(_SCALINGS)}.")
+    if kind == "yarn":
+        # Users switch YaRN on by adding its block, and leave max_position_embeddings alone.
+        return max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return max_positions
+
+
+def _llama3(rope: Rope, base: np.ndarray) -> np.ndarray:
+    turns = rope["original_max_position_embeddings"] * base / math.tau
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return np.clip((turns - low) / (high - low), 0, 1)
+
+
+def _yarn(rope: Rope, base: np.ndarray) -> np.ndarray:
+    def pair_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (times * math.tau)
+        return len(base) * math.log(period, rope["rope_theta"])
+
+    fast = pair_that_turns(rope.get("beta_fast") or 32)
+    slow = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(base) - 1)
+    return 1 - np.clip((np.arange(len(base)) - fast) / (slow - fast or 1e-3), 0, 1)
+
+
+def _magnitude(rope: Rope) -> float:
+    if rope["rope_type"] != "yarn":
+        return 1.0
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    return 1 + growth
+
+
+# How much of each frequency stays as trained (1), or is slowed by the full factor (0).
+_SCALINGS: dict[str, Callable[[Rope, np.ndarray], np.ndarray]] = {
+    "default": lambda rope, base: np.ones_like(base),
+    "linear": lambda rope, base: np.zeros_like(base),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,217 @@
+"""The scheduler's loop as plain calls: plan a step, commit its result, rewind after a fault."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import islice
+
+from contracts.faults import FaultKind
+from contracts.requests import Finish, Progress
+from contracts.settings import Settings
+from contracts.steps import LAST_SAMPLED, StepCost, StepPlan, StepResult
+from scheduling.faults import FaultPolicy, Verdict, is_suspect
+from scheduling.request import Request, Seat
+from scheduling.roster import Roster
+from scheduling.timing import STEP_SECONDS, StepClock
+
+_SMALLEST_CHUNK = 16  # a step's first prompt gets this much, however slow the device
+# Beside decodes, a step is filled to a multiple of this size that clears the backlog in about
+# this many steps.
+MIXED_TOKENS = 512
+BACKLOG_STEPS = 48
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan, and what its result will mean."""
+
+    plan: StepPlan
+    seats: list[Seat] = field(default_factory=list)
+    pairs: float = 0.0
+    seconds: float = 0.0  # predicted
+
+
+class Planner:
+    def __init__(self, settings: Settings, blocks: int, clock: StepClock) -> None:
+        self._settings = settings
+        self.clock = clock
+        self.roster = Roster(
+            blocks, settings.block_size, settings.max_num_seqs, settings.enable_prefix_caching
+        )
+        self.policy = FaultPolicy(settings.max_num_batched_tokens)
+        self.in_flight: deque[Step] = deque()
+        self._on_trial: set[Request] = set()  # those with strikes
+        self._epoch = self._sequence = 0
+
+    def plan(self, now: float) -> Step | None:
+        """The next step, assuming that those in flight succeed. None if there is nothing to add."""
+        step = Step(StepPlan(self._epoch, self._sequence))
+        budget = self.policy.token_budget(now)
+        if suspect := self._running_suspect():
+            if not self.in_flight:
+                self._plan_decodes(step, [suspect], budget)
+                if suspect.unplanned > 0 and suspect.request.seat is suspect:
+                    self._plan_chunk(step, suspect, budget)
+        elif self._settings.enable_chunked_prefill:
+            self._plan_decodes(step, list(self.roster.running.values()), budget)
+            self._plan_prompts(step, budget)
+        else:
+            self._plan_prompts(step, budget)
+            if not step.seats:
+                self._plan_decodes(step, list(self.roster.running.values()), budget)
+        if not step.seats:
+            # A suspect may have been seated or preempted just now.
+            return self.plan(now) if self._running_suspect() is not suspect else None
+        step.seconds = self.clock.predict(len(step.plan.tokens), step.pairs)
+        self._sequence += 1
+        self.in_flight.append(step)
+        return step
+
+    def commit(self, result: StepResult) -> list[Progress]:
+        """Take the result of the oldest step in flight."""
+        if result.epoch != self._epoch or not self.in_flight:
+            return []
+        step = self.in_flight.popleft()
+        plan = step.plan
+        self.clock.observe(len(plan.tokens), step.pairs, result.seconds)
+        for seat, start, count in zip(step.seats, plan.starts, plan.counts, strict=True):
+            if seat.request.seat is seat:
+                self.roster.advance(seat, start + count)
+        progress = [
+            self._append(seat.request, token)
+            for piece, token in zip(plan.sampled, result.tokens, strict=True)
+            if (seat := step.seats[piece]).request.seat is seat
+        ]
+        if self._on_trial:
+            self._forgive()
+        return progress
+
+    def cancel(self, request_id: int) -> None:
+        self.roster.remove(request_id)
+        self._forgive()
+
+    def resume(
+        self, epoch: int, fault: FaultKind, kv_intact: bool, now: float
+    ) -> tuple[Verdict, list[Progress]]:
+        """Start again from the last commit, on a new group."""
+        seats = {seat: None for step in self.in_flight for seat in step.seats}
+        tokens = max((len(step.plan.tokens) for step in self.in_flight), default=0)
+        verdict = self.policy.judge(fault, seats, tokens, now)
+        self._on_trial.update(seat.request for seat in seats if seat.request.strikes)
+        ended = [self._end(request, None, "fault") for request in verdict.guilty]
+        self.in_flight.clear()
+        self._epoch, self._sequence = epoch, 0
+        self.roster.rewind(kv_intact)
+        self._forgive()
+        return verdict, ended
+
+    @property
+    def isolating(self) -> bool:
+        return self._running_suspect() is not None
+
+    def _running_suspect(self) -> Seat | None:
+        if not self._on_trial:
+            return None
+        return next((s for s in self.roster.running.values() if is_suspect(s.request)), None)
+
+    def _forgive(self) -> None:
+        for request in list(self._on_trial):
+            seat = request.seat
+            passed = seat and seat.computed >= request.trial_end
+            if passed or not (seat or request.submission.id in self.roster.waiting):
+                request.strikes = 0
+                self._on_trial.remove(request)
+        if not self._on_trial:
+            self.policy.misses = 0
+
+    def _plan_decodes(self, step: Step, seats: list[Seat], budget: int) -> None:
+        stages, block_size = self._settings.pipeline_parallel_size, self._settings.block_size
+        # Each stage needs a batch of its own to work on.
+        limit = min(budget, -(-len(seats) // stages))
+        for seat in seats:
+            request, position = seat.request, seat.planned
+            unplanned = len(request.tokens) - position
+            if unplanned > 1 or request.seat is not seat:
+                continue
+            # Only a lone stage has the sampled token where the next step needs it.
+            if unplanned < 1 and (stages > 1 or position + 1 >= request.submission.max_length):
+                continue
+            if position == len(seat.blocks) * block_size and not self.roster.grow(seat):
+                continue
+            step.plan.tokens.append(request.tokens[position] if unplanned == 1 else LAST_SAMPLED)
+            self._add_piece(step, seat, 1)
+            if len(step.seats) == limit:
+                break
+        step.plan.decodes = len(step.seats)
+
+    def _plan_prompts(self, step: Step, budget: int) -> None:
+        if step.seats:
+            # Decodes leave the matrix units idle, so prompts come nearly free in small pieces.
+            share = max(MIXED_TOKENS, len(step.seats) * 2, self._backlog() // BACKLOG_STEPS)
+            budget = min(budget, -(-share // MIXED_TOKENS) * MIXED_TOKENS)
+        for seat in self.roster.running.values():
+            if seat.unplanned > 1 and not self._plan_chunk(step, seat, budget):
+                return
+        while len(step.plan.tokens) < budget and (newcomer := self.roster.admit()):
+            if is_suspect(newcomer.request) or not self._plan_chunk(step, newcomer, budget):
+                return
+
+    def _backlog(self) -> int:
+        """Roughly, the prompt tokens that could be computed now."""
+        roster = self.roster
+        seats_free = self._settings.max_num_seqs - len(roster.running)
+        waiting = islice(roster.waiting.values(), seats_free)
+        unplanned = (len(s.request.tokens) - s.planned for s in roster.running.values())
+        return sum(len(request.tokens) for request in waiting) + sum(unplanned)
+
+    def _plan_chunk(self, step: Step, seat: Seat, budget: int) -> bool:
+        """Add as much of a prompt as fits. True if that was all of it."""
+        plan = step.plan
+        seconds_left = STEP_SECONDS - self.clock.predict(len(plan.tokens), step.pairs)
+        in_time = self.clock.tokens_within(seconds_left, seat.planned)
+        if len(step.seats) == plan.decodes:
+            in_time = max(in_time, _SMALLEST_CHUNK)
+        count = min(seat.unplanned, budget - len(plan.tokens), in_time)
+        if count > 0:
+            plan.tokens.extend(seat.request.tokens[seat.planned : seat.planned + count])
+            self._add_piece(step, seat, count)
+        return seat.unplanned == 0
+
+    def _add_piece(self, step: Step, seat: Seat, count: int) -> None:
+        plan, start = step.plan, seat.planned
+        seat.planned = end = start + count
+        if end > seat.announced * self._settings.block_size:
+            self._announce(plan, seat)
+        if end >= len(seat.request.tokens):
+            plan.sampled.append(len(step.seats))
+        plan.slots.append(seat.slot)
+        plan.starts.append(start)
+        plan.counts.append(count)
+        step.seats.append(seat)
+        step.pairs += StepCost.pairs(start, count)
+
+    def _announce(self, plan: StepPlan, seat: Seat) -> None:
+        if not seat.announced:
+            plan.arrivals.append((seat.slot, seat.request.submission.sampling))
+        needed = -(-seat.planned // self._settings.block_size)
+        for index in range(seat.announced, needed):
+            plan.new_blocks.extend((seat.slot, index, seat.blocks[index]))
+        seat.announced = needed
+
+    def _append(self, request: Request, token: int) -> Progress:
+        submission = request.submission
+        if token in submission.stop_tokens:
+            return self._end(request, token, "stop")
+        if len(request.tokens) + 1 >= submission.max_length:
+            return self._end(request, token, "length")
+        progress = _progress(request, token, None)
+        request.tokens.append(token)
+        return progress
+
+    def _end(self, request: Request, token: int | None, finish: Finish) -> Progress:
+        self.roster.remove(request.submission.id)
+        return _progress(request, token, finish)
+
+
+def _progress(request: Request, token: int | None, finish: Finish | None) -> Progress:
+    position = len(request.tokens) - len(request.submission.prompt)
+    return Progress(request.submission.id, position, token, finish, request.cached_tokens or 0)

@@ -1,0 +1,41 @@
+"""Predicting a step's time, both to cap it and to set its deadline."""
+
+import math
+
+from contracts.steps import StepCost
+
+STEP_SECONDS = 0.5
+_DEADLINE_FACTOR = 4
+_SMOOTHING = 0.2
+
+
+class StepClock:
+    """The cost measured at start-up, scaled by how recent steps compared with it."""
+
+    def __init__(self, cost: StepCost, deadline_floor: float) -> None:
+        self.cost = cost
+        self._floor = deadline_floor
+        self._slowdown = 1.0
+
+    def predict(self, tokens: int, pairs: float) -> float:
+        return self._slowdown * self.cost.seconds(tokens, pairs)
+
+    def observe(self, tokens: int, pairs: float, seconds: float) -> None:
+        ratio = seconds / self.cost.seconds(tokens, pairs)
+        # Small steps say little about the large ones that the cap and the deadline are for.
+        weight = _SMOOTHING * min(1.0, 0.05 + seconds / STEP_SECONDS)
+        self._slowdown += weight * (min(ratio, 10 * self._slowdown) - self._slowdown)
+
+    def tokens_within(self, seconds: float, start: int) -> int:
+        """How many tokens, following `start` others, can be added to a step in `seconds`."""
+        cost, reads = self.cost, StepCost.READ_QUERIES
+        # The inverse of per_token * n + per_pair * pairs(start, n), a quadratic in n.
+        spare = seconds / self._slowdown - cost.per_pair * reads * start
+        if spare <= 0:
+            return 0
+        linear = cost.per_token + cost.per_pair * (start + reads / 2)
+        return int(2 * spare / (linear + math.sqrt(linear**2 + 2 * cost.per_pair * spare)))
+
+    def deadline(self, predicted: float, misses: int) -> float:
+        """`misses` counts the deadlines that this work has missed already."""
+        return max(self._floor, _DEADLINE_FACTOR * predicted) * 2**misses

@@ -1,0 +1,76 @@
+"""Joining a Ray cluster, or starting a private one that talks to nothing but this host."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from contracts.errors import StartupError
+
+_FORWARDED = ("NCCL_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_")
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """Variables that keep a one-host Ray on loopback. Ray reads some when it is imported."""
+    # Unless its home has this file, Ray asks cloud metadata services where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_MODE": "token",  # or other users of this host could run code in it
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is 127.0.0.1
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_worker_niceness": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+@contextmanager
+def connected(address: str | None, ranks: int) -> Iterator[None]:
+    """Ray must not have been imported yet."""
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    with tempfile.TemporaryDirectory(prefix="stillup-") as private_home:
+        if address:
+            _join(address)
+        else:
+            _start_private(Path(private_home), ranks)
+        import ray
+
+        try:
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    try:
+        ray.init(address, runtime_env={"env_vars": forwarded}, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise StartupError(f"Can't join the Ray cluster at {address}: {error}") from None
+
+
+def _start_private(private_home: Path, ranks: int) -> None:
+    home = str(Path.home())
+    os.environ.update(quiet_environment(private_home))
+    import ray
+
+    ray.init(
+        "local",
+        num_cpus=ranks,  # CPU ranks reserve one each, and no other actor does
+        object_store_memory=512 * 2**20,
+        include_dashboard=False,
+        runtime_env={"env_vars": {"HOME": home}},
+        logging_level=logging.ERROR,
+    )
+    os.environ["HOME"] = home

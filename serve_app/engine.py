@@ -1,0 +1,155 @@
+"""The engine as the routes see it: whether it takes a request, and how it is doing."""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+import random
+import time
+from array import array
+from dataclasses import asdict
+from typing import Any
+
+from ray.exceptions import RayError
+
+from actors.base import log, this_process
+from actors.owner import Owner
+from actors.view import View
+from contracts.errors import RequestError
+from contracts.model import ModelSpec
+from contracts.settings import Settings
+from contracts.status import ActorStatus, Load
+from serve_app.streams import Streams
+
+_BAN_SECONDS = 600.0
+_LOAD_SECONDS = 1.0
+
+
+class Engine:
+    def __init__(self, settings: Settings, model: ModelSpec) -> None:
+        self.settings, self.model = settings, model
+        self.names = settings.served_model_name or [settings.model]
+        self.streams = Streams(self._on_progress)
+        self.request_ids = itertools.count()
+        self.seeds = random.Random(settings.seed)
+        self._owner = Owner(settings, model, self._on_view)
+        self._started = self._draining = self._overdue = False
+        self._outage: asyncio.TimerHandle | None = None
+        self._banned: dict[bytes, float] = {}  # prompts that brought workers down, and until when
+        self._load = Load()
+
+    async def start(self) -> None:
+        await self._owner.start()
+        self._started = True
+
+    async def drain(self) -> None:
+        """Stop admitting, and give open streams time to finish."""
+        self._draining = True
+        give_up = time.monotonic() + self.settings.drain_timeout
+        if self.streams:
+            log.info(f"Finishing {len(self.streams)} open requests.")
+        while self.streams and time.monotonic() < give_up:
+            await asyncio.sleep(0.05)
+        self.streams.fail_all(RequestError("The server shut down.", 503))
+
+    async def stop(self) -> None:
+        self.streams.connect(None)
+        if self._started:
+            self._started = False
+            await self._owner.stop()
+
+    @property
+    def context(self) -> int:
+        assert self._owner.view.capacity
+        return self._owner.view.capacity.context
+
+    @property
+    def state(self) -> str:
+        phase = self._owner.view.phase
+        if self._draining:
+            return "draining"
+        if self._overdue or phase == "failed":
+            return "failed"
+        return "serving" if phase == "serving" else "recovering"
+
+    def ailment(self) -> str | None:
+        """Why the engine can't make progress now. A group swap is too short to count."""
+        view = self._owner.view
+        if self._draining:
+            return "The server is shutting down."
+        if self._overdue or view.phase not in ("serving", "swapping"):
+            return f"The engine is being rebuilt: {view.reason}"
+        return None
+
+    def admit(self, prompts: list[array], count: int) -> None:
+        """Refuse `count` new requests for these prompts, or let them in."""
+        if self._draining or self._overdue:
+            raise RequestError(self.ailment() or "", 503)
+        if (
+            len(self.streams) + count
+            > self.settings.max_num_seqs + self.settings.max_queued_requests
+        ):
+            raise RequestError("The queue is full. Try again shortly.", 429, code="queue_full")
+        if self._banned and any(
+            self._banned.get(_fingerprint(prompt), 0) > time.monotonic() for prompt in prompts
+        ):
+            message = "This prompt brought down workers a moment ago, and is refused for now."
+            raise RequestError(message, 422, code="request_faulted")
+
+    def ban(self, prompt: array) -> None:
+        now = time.monotonic()
+        self._banned = {key: until for key, until in self._banned.items() if until > now}
+        self._banned[_fingerprint(prompt)] = now + _BAN_SECONDS
+
+    async def status(self) -> dict[str, Any]:
+        if scheduler := self._owner.view.scheduler:
+            with contextlib.suppress(RayError, TimeoutError):
+                self._load = await asyncio.wait_for(scheduler.load.remote(), _LOAD_SECONDS)
+        else:
+            self._load = Load(waiting=len(self.streams))
+        view, load, me = self._owner.view, self._load, this_process()
+        assert view.capacity
+        actors = [ActorStatus("ingress", me.pid, me.node), *view.actors]
+        return {
+            "state": self.state,
+            "reason": view.reason or None,
+            "epoch": view.epoch,
+            "model": self.names[0],
+            "max_model_len": view.capacity.context,
+            "actors": [{k: v for k, v in asdict(a).items() if v is not None} for a in actors],
+            "requests": {"running": load.running, "waiting": load.waiting},
+            "kv": {"total_blocks": view.capacity.blocks, "used_blocks": load.used_blocks},
+            "preemptions": load.preemptions,
+            "steps": load.steps,
+            "incidents": [asdict(incident) for incident in view.incidents],
+        }
+
+    def _on_view(self, view: View) -> None:
+        self.streams.connect(view.scheduler)
+        if view.phase == "serving" or not (self._outage or self._overdue):
+            self._restart_outage_clock()
+
+    def _on_progress(self) -> None:
+        if self._outage or self._overdue:
+            self._restart_outage_clock()
+
+    def _restart_outage_clock(self) -> None:
+        if self._outage:
+            self._outage.cancel()
+        self._outage, self._overdue = None, False
+        if self._started and self._owner.view.phase != "serving":
+            loop = asyncio.get_running_loop()
+            self._outage = loop.call_later(self.settings.recovery_timeout, self._give_up_waiting)
+
+    def _give_up_waiting(self) -> None:
+        self._outage, self._overdue = None, True
+        message = (
+            f"The engine did not recover within {self.settings.recovery_timeout:g} s: "
+            f"{self._owner.view.reason}"
+        )
+        log.error(f"{message}. Requests get a 503 while it keeps trying.")
+        self.streams.fail_all(RequestError(message, 503))
+
+
+def _fingerprint(prompt: array) -> bytes:
+    return hashlib.sha256(prompt).digest()

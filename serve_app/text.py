@@ -1,0 +1,87 @@
+"""Text into tokens, and the defaults that the model's own files set."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from contracts.errors import RequestError, StartupError
+from contracts.settings import Settings
+from modeling.files import model_folder, read_config, read_json, tokenizer_folder
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Text:
+    """Its methods may be slow on large input, and are safe to call from threads."""
+
+    def __init__(self, settings: Settings) -> None:
+        from transformers import AutoTokenizer
+
+        folder = tokenizer_folder(settings)
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=settings.trust_remote_code
+            )
+            self.codec = self._tokenizer.backend_tokenizer
+        except Exception as error:  # transformers' loaders share no base class
+            raise StartupError(f"Can't load a tokenizer from {folder}: {error}") from None
+        self.codec.no_truncation()
+        self.codec.no_padding()
+        self._template = _read_template(settings.chat_template)
+        own = _generation_config(model_folder(settings))
+        ends = own.get("eos_token_id", read_config(settings).get("eos_token_id"))
+        ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+        self.defaults = _sampling_defaults(settings.generation_config, own)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch call lets go of Python's lock.
+        return self.codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def render_chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        if not (self._template or self._tokenizer.chat_template):
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or start the server with "
+                "--chat-template.",
+                param="messages",
+            )
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, chat_template=self._template, tokenize=False, **options
+            )
+        except Exception as error:  # a template can raise anything
+            message = f"The chat template rejected the messages: {error}"
+            raise RequestError(message, param="messages") from None
+
+
+def _read_template(setting: str | None) -> str | None:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if setting is None:
+        return None
+    template = setting
+    if os.path.isfile(setting) or "{" not in setting:  # noqa: PTH113 (Path raises on long names)
+        try:
+            template = Path(setting).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(
+                f"Can't read the chat template {setting} as UTF-8: {error}"
+            ) from None
+    try:
+        render_jinja_template([], chat_template=template)  # compiles it
+    except Exception as error:
+        raise StartupError(f"The chat template is not valid Jinja: {error}") from None
+    return template
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
+
+
+def _sampling_defaults(source: str, own: dict[str, Any]) -> dict[str, Any]:
+    if source == "vllm":
+        return {}
+    config = own if source == "auto" else read_json(Path(source) / "generation_config.json")
+    defaults = {name: config[name] for name in _SAMPLING_DEFAULTS if config.get(name) is not None}
+    return defaults | ({"temperature": 0.0} if config.get("do_sample") is False else {})

@@ -1,0 +1,57 @@
+"""Compile every Triton kernel for a GPU that isn't here:  python -m ... CAPABILITY SHARED_BYTES
+
+Run in a process of its own, since the other tests put Triton in its interpreter.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gpu_ops.kernels import launch
+
+capability, shared_bytes = map(int, sys.argv[1:])
+launch.chip = lambda device: launch.Chip(100, shared_bytes, capability >= 90)
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+)
+run = triton.JITFunction.run
+
+
+def compile_only(self, *args, grid, warmup, **options):
+    kernel = run(self, *args, grid=grid, warmup=True, **options)
+    assert kernel.metadata.shared <= shared_bytes, (kernel.name, kernel.metadata.shared)
+    print(kernel.name, kernel.metadata.shared)
+
+
+def main():
+    from attention.interface import AttentionSetup
+    from attention.loading import attention_error, load_backend
+    from gpu_ops.torch_ops import Linear, Norm
+    from gpu_ops.triton_ops import TritonOps
+
+    triton.JITFunction.run = compile_only
+    ops, dtype = TritonOps(), torch.bfloat16
+    setup = AttentionSetup(32, 8, 128, 16, dtype, torch.device("cpu"), 8, 64, False)
+    attention_error(load_backend("triton", setup), [(5, 1), (0, 9)], 16)
+    norm = Norm(torch.ones(4096, dtype=dtype), 1e-5)
+    linear = Linear(torch.zeros(64, 4096, dtype=dtype))
+    for x in (norm.gain[None], norm.gain.repeat(2, 1)):
+        ops.project_gated(x, linear, norm)
+        ops.project_onto(x[:, :64].clone(), x, linear)
+    pool, head_norm = torch.zeros(2, 16, 8, 128, dtype=dtype), Norm(norm.gain[:128], 1e-5)
+    places, qkv = torch.zeros(1, dtype=torch.int32), torch.zeros(1, 6144, dtype=dtype)
+    ops.rotate_and_store(qkv, torch.zeros(1, 64, 2), places, pool, pool, (head_norm, head_norm))
+    logits, keys = torch.zeros(1, 128256, dtype=dtype), torch.from_numpy(np.zeros((1, 2), np.int32))
+    ops.sample(logits, torch.ones(1), ops.logit_floors(logits, torch.ones(1, 4)), keys)
+    ops.checksums(torch.zeros(2, 2, 8192, dtype=torch.int32), places.long())
+
+
+main()

@@ -1,0 +1,21 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+KERNELS = {
+    "_tiles", "_spans", "_matvec", "_normalize", "_gate", "_rotate_and_store", "_floors", "_draw",
+    "_pick", "_checksums",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 101376), (90, 232448)])
+def test_kernels_compile_and_fit_shared_memory(capability, shared_bytes):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = ["-m", "tests.gpu_ops.compile_kernels", str(capability), str(shared_bytes)]
+    done = subprocess.run(
+        [sys.executable, *command], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert {line.split()[0] for line in done.stdout.splitlines()} == KERNELS

@@ -1,0 +1,109 @@
+"""Each Triton kernel against its torch twin: on the GPU if there is one, else interpreted."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_ops.noise import noise_keys
+from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from gpu_ops.triton_ops import TritonOps
+from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, relative_error
+
+twin, fused = TorchOps(), TritonOps()
+each_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("biased", [False, True])
+def test_projections(dtype, rows, biased):
+    inputs, outputs = 1200, 22
+    x, norm = random(rows, inputs, dtype=dtype), Norm(random(inputs, dtype=dtype), 1e-5)
+    bias = random(outputs, dtype=dtype) if biased else None
+    linear = Linear(random(outputs, inputs, dtype=dtype) / 30, bias)
+    residual = random(rows, outputs, dtype=dtype)
+
+    def everything(ops):
+        summed = residual.clone()
+        ops.project_onto(summed, x, linear)
+        plain, normed = ops.project(x, linear), ops.project(x, linear, norm)
+        return plain, normed, ops.project_gated(x, linear, norm), summed
+
+    for got, expected in zip(everything(fused), everything(twin), strict=True):
+        assert got.shape == expected.shape
+        assert relative_error(got, expected) < TOLERANCE[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "normed"), [(64, False), (24, True)])
+def test_rope_and_kv_write(dtype, size, normed):
+    qkv, rotations = random(5, (9 + 2 * 3) * size, dtype=dtype), random(5, size // 2, 2)
+    places = torch.tensor([[7, 0], [2, 0], [3, 0], [30, 0], [16, 0]], device=DEVICE).int()[:, 0]
+    norms = tuple(Norm(random(size, dtype=dtype), 1e-6) for _ in "qk") if normed else None
+
+    def run(ops):
+        pool = qkv.new_zeros(2, 4, 8, 3, size)
+        return ops.rotate_and_store(qkv.clone(), rotations, places, *pool, norms), pool
+
+    for got, expected in zip(run(fused), run(twin), strict=True):
+        assert relative_error(got, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("ops", [twin, fused], ids=["torch", "triton"])
+def test_checksums_notice_a_bit_a_swap_and_zeros(ops):
+    pages = torch.randint(-(2**31), 2**31, (2, 5, 5000), dtype=torch.int32, device=DEVICE)
+    blocks = torch.tensor([4, 1, 2, 3], device=DEVICE)
+    before = ops.checksums(pages, blocks)
+    assert torch.equal(before, twin.checksums(pages, blocks))
+    pages[0, 4, 4999] ^= 1
+    pages[1, 1, :2] = pages[1, 1, :2].flip(0)
+    pages[:, 3] = 0
+    after = ops.checksums(pages, blocks)
+    assert (after != before).tolist() == [[True, False], [False, True], [False] * 2, [True] * 2]
+    assert after[3].ne(0).all()
+
+
+FILTERS = [  # temperature, top-k, top-p, min-p
+    (1.0, 0, 1.0, 0.0),
+    (0.0, 5, 0.5, 0.0),
+    (1.0, 7, 1.0, 0.0),
+    (0.7, 0, 0.8, 0.0),
+    (1.5, 40, 0.6, 0.0),
+    (1.0, 0, 1.0, 0.1),
+    (1.0, 0, 1e-4, 0.0),
+    (0.01, 3, 0.99, 1.0),
+]
+
+
+@each_dtype
+def test_filters_keep_the_same_tokens(dtype):
+    logits = random(len(FILTERS), 128256 if GPU else 9000, dtype=dtype) * 3
+    logits[:, 100:200] = -torch.inf
+    filters = torch.tensor(FILTERS, device=DEVICE)
+    kept = [(logits >= ops.logit_floors(logits, filters)[:, None]) for ops in (fused, twin)]
+    counts = [(mask & logits.isfinite()).sum(1) for mask in kept]
+    # Sums in another order may move the nucleus's edge by a token.
+    assert (counts[0] - counts[1]).abs().max() <= 1
+
+
+@each_dtype
+def test_sampling_draws_the_same_tokens(dtype):
+    rows = 24
+    logits = random(rows, 5000, dtype=dtype) * 2
+    logits[0] = torch.nan
+    temperatures = torch.tensor([1.0, 0.0, 0.5, 2.0] * (rows // 4), device=DEVICE)
+    floors = torch.tensor([-torch.inf, -torch.inf, 3.0] * (rows // 3), device=DEVICE)
+    keys = torch.from_numpy(noise_keys(np.arange(rows, dtype=np.uint64), np.full(rows, 9)))
+    got, expected = (
+        ops.sample(logits, temperatures, floors, keys.to(DEVICE)) for ops in (fused, twin)
+    )
+    assert got.tolist() == expected.tolist()

@@ -1,0 +1,79 @@
+"""The planner and one runner in this process: the whole engine but for Ray."""
+
+from array import array
+from collections import deque
+
+import torch
+
+from attention.choice import choose_backend
+from contracts.requests import Sampling, Submission
+from contracts.settings import parse_settings
+from contracts.steps import StepCost
+from execution import warmup
+from execution.budget import plan_ranks, pool_layout
+from execution.devices import describe_device
+from execution.integrity import SealedPool
+from execution.regions import Region
+from execution.runner import Runner
+from execution.store import RankStore
+from modeling.collectives import Collectives
+from modeling.files import read_model_spec
+from scheduling.planner import Planner
+from scheduling.timing import StepClock
+
+
+class LocalEngine:
+    def __init__(self, model, device="cpu", blocks=256, **settings):
+        self.settings = settings = parse_settings(
+            {"model": str(model), "device": device} | settings
+        )
+        described = describe_device(device)
+        [setup] = plan_ranks(settings, read_model_spec(settings), [described])
+        self.store = RankStore(setup)
+        self.store.load_weights()
+        backend = choose_backend(described, settings.attention_backend)
+        weights, group = self.store.weights.tensors, Collectives(setup.shard)
+        self.runner = runner = Runner(setup, weights, backend, group, torch.device(device))
+        pool = Region.allocate(pool_layout(setup).tensors(blocks), runner.device)
+        runner.pool = SealedPool(pool.tensors, runner.ops)
+        warmup.capture_graphs(runner)
+        self.planner = Planner(settings, blocks, StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0))
+
+    def submit(self, number, prompt, count, sampling=None):
+        prompt = array("i", prompt)
+        self.planner.roster.add(
+            Submission(number, prompt, len(prompt) + count, sampling or Sampling())
+        )
+
+    def progress(self):
+        """Run until idle, with two steps in flight."""
+        launches = deque()
+        while True:
+            while len(launches) < 2 and (step := self.planner.plan(0)):
+                launches.append(self.runner.launch(step.plan))
+            if not launches:
+                return
+            yield from self.planner.commit(launches.popleft().wait())
+
+    def generate(self, prompts, count, samplings=None):
+        for number, prompt in enumerate(prompts):
+            self.submit(number, prompt, count, samplings and samplings[number])
+        answers = [[] for _ in prompts]
+        for progress in self.progress():
+            answers[progress.id].append(progress.token)
+        return answers
+
+    def logits(self, prompts, count):
+        """Greedy answers, and for each the logits that its tokens were drawn from."""
+        seen, sample = {}, self.runner._sampler.sample
+
+        def record(logits, slots, positions):
+            seats = {seat.slot: n for n, seat in self.planner.roster.running.items()}
+            for row, slot in zip(logits.float().cpu(), slots, strict=True):
+                seen.setdefault(seats[slot], []).append(row)
+            return sample(logits, slots, positions)
+
+        self.runner._sampler.sample = record
+        answers = self.generate(prompts, count)
+        self.runner._sampler.sample = sample
+        return answers, [torch.stack(seen[number]) for number in range(len(prompts))]

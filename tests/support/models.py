@@ -1,0 +1,111 @@
+"""Small random checkpoints, written by transformers, and transformers as the reference."""
+
+import functools
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+VOCAB = 300
+END = 1
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.content == 'forbidden' %}{{ raise_exception('that word is forbidden') }}{% endif %}"
+    "<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.15,
+    "bos_token_id": 0,
+    "eos_token_id": END,
+}
+_STRETCH = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+VARIANTS = {
+    "llama": ("Llama", {}),
+    "llama3": (
+        "Llama",
+        {
+            "tie_word_embeddings": True,
+            "rope_parameters": _STRETCH
+            | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+    ),
+    "llama-biased": (
+        "Llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        },
+    ),
+    "mistral": ("Mistral", {"sliding_window": None, "head_dim": 24}),
+    "mistral-window": ("Mistral", {"sliding_window": 20}),
+    "qwen2": ("Qwen2", {"sliding_window": 8, "use_sliding_window": False}),
+    "qwen2-window": (
+        "Qwen2",
+        {"sliding_window": 20, "use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "qwen2-yarn": (
+        "Qwen2",
+        {"max_position_embeddings": 128, "rope_parameters": _STRETCH | {"rope_type": "yarn"}},
+    ),
+    "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+}
+
+
+def write_model(folder, variant, **changes):
+    family, settings = VARIANTS[variant]
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**_SHAPE | settings | changes)
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # gains start at 1 and biases at 0, which would hide mistakes
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer():
+    words = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    words += [f"\u0120word{n}" for n in range(VOCAB - len(words))]
+    tokenizer = Tokenizer(BPE({word: n for n, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+@functools.cache
+def reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def reference_logits(folder, tokens):
+    return reference_model(folder)(torch.tensor([tokens])).logits[0]
+
+
+def reference_answer(folder, prompt, count, ignore_end=True):
+    """The greedy answer."""
+    model = reference_model(folder)
+    ends = {"eos_token_id": -1} if ignore_end else {}
+    tokens = torch.tensor([prompt])
+    mask = torch.ones_like(tokens)
+    options = {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0} | ends
+    return model.generate(tokens, attention_mask=mask, **options)[0, len(prompt) :].tolist()
+
+
+def random_tokens(count, seed=0, vocab=VOCAB):
+    return torch.randint(2, vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
