@@ -125,4 +125,4 @@ def fault_of(error: Down | StartupError) -> Fault:
 
 
 def _node_loss(error: RayError) -> str:
-    return "Its node was lost." if "node" in str(error) and "dead" in str(error) else ""
+    return "Its node was lost." if "its node has died" in str(error) else ""

@@ -49,7 +49,6 @@ class Group:
             worker.role = "worker"
 
     async def measure(self) -> tuple[list[Footprint], StepCost]:
-        await self._attached()
         free = self._memory.free_bytes
         results = await self._on_each(lambda worker, rank: worker.call("measure", free[rank]))
         return [footprint for footprint, _ in results], results[0][1]
@@ -91,7 +90,8 @@ class Group:
         for task in filter(None, (self._attaching, self._warming)):
             abandon(task)
 
-    def _attached(self) -> asyncio.Task[None]:
+    def attached(self) -> asyncio.Task[None]:
+        """Map the weights and load the kernels, once."""
         self._attaching = self._attaching or asyncio.create_task(self._attach())
         return self._attaching
 
@@ -110,7 +110,7 @@ class Group:
         await self._on_each(attach)
 
     async def _warm_up(self) -> None:
-        await self._attached()
+        await self.attached()
         pools = self._memory.pools
         self.graphs = min(await self._on_each(lambda w, rank: w.call("warm_up", pools[rank])))
         for worker in self.workers:

@@ -27,24 +27,27 @@ class KVManager(Actor):
         await asyncio.gather(*(fence(old) for old in predecessors if old.node_id == node_id))
 
         def describe() -> Device:
+            import execution.store  # noqa: F401 (slow, and the model isn't known yet)
             from execution.devices import describe_device
 
             return describe_device(kind)
 
         return await off_loop(describe)
 
-    async def allocate_weights(self, setup: RankSetup) -> RegionHandle:
-        def allocate() -> RegionHandle:
+    async def allocate_weights(self, setup: RankSetup) -> tuple[RegionHandle, int]:
+        """Returns the device's free memory too."""
+
+        def allocate() -> tuple[RegionHandle, int]:
             from execution.store import RankStore
 
             self._store = RankStore(setup)
-            return self._store.weights.handle
+            return self._store.weights.handle, self._store.free_bytes()
 
         return await off_loop(allocate)
 
-    async def load_weights(self) -> tuple[int, int]:
-        """Returns the weights' checksum, and the device's free memory."""
-        return await off_loop(lambda: (self._store.load_weights(), self._store.free_bytes()))
+    async def load_weights(self) -> int:
+        """Returns the weights' checksum."""
+        return await off_loop(self._store.load_weights)
 
     async def allocate_pool(self, blocks: int) -> RegionHandle:
         return await off_loop(lambda: self._store.allocate_pool(blocks))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 
 from actors.base import log
 from actors.child import Child, call_all, spawn
@@ -29,12 +30,15 @@ class Memory:
         self.backends: list[str] = []
         self.weights: list[RegionHandle] = []
         self.weight_sums: list[int] = []
-        self.free_bytes: list[int] = []  # with the weights loaded, and no worker yet
+        self.free_bytes: list[int] = []  # with the weights allocated, and no worker yet
         self.pools: list[RegionHandle] = []
 
-    async def open(self, settings: Settings, model: ModelSpec, predecessors: list[Process]) -> None:
+    async def open(
+        self, settings: Settings, model: Awaitable[ModelSpec], predecessors: list[Process]
+    ) -> None:
+        """Plan the ranks and allocate their weights, which workers can map before they load."""
         devices = await call_all(self.managers, "open", settings.device, predecessors)
-        self.ranks = plan_ranks(settings, model, devices)
+        self.ranks = plan_ranks(settings, await model, devices)
         self.backends = [choose_backend(device, settings.attention_backend) for device in devices]
         for rank, backend in zip(self.ranks, self.backends, strict=True):
             log.info(
@@ -42,14 +46,16 @@ class Memory:
                 f"{weight_bytes(rank) / GIB:.2f} GiB of {rank.dtype} weights; {backend} attention."
             )
         pairs = zip(self.managers, self.ranks, strict=True)
-        self.weights = await asyncio.gather(*(m.call("allocate_weights", r) for m, r in pairs))
+        allocated = await asyncio.gather(*(m.call("allocate_weights", r) for m, r in pairs))
+        self.weights, self.free_bytes = map(list, zip(*allocated, strict=True))
+
+    async def load_weights(self) -> None:
         started = time.monotonic()
-        loaded = await call_all(self.managers, "load_weights")
-        self.weight_sums, self.free_bytes = map(list, zip(*loaded, strict=True))
+        self.weight_sums = await call_all(self.managers, "load_weights")
         log.info(f"Loaded the weights in {time.monotonic() - started:.1f} s.")
 
     async def reload_weights(self, rank: int) -> None:
-        self.weight_sums[rank], _ = await self.managers[rank].call("load_weights")
+        self.weight_sums[rank] = await self.managers[rank].call("load_weights")
 
     async def allocate_pools(self, capacity: Capacity) -> None:
         self.pools = await call_all(self.managers, "allocate_pool", capacity.blocks)

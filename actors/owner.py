@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from actors.base import configure_logging, this_process
-from actors.child import Child, Down, guarded, spawn
+from actors.child import Child, Down, abandon, guarded, spawn
 from actors.fencing import fence
 from actors.journal import Journal
 from actors.placement import Placement, quarantine, reserve
@@ -24,32 +24,35 @@ from scheduling.faults import backoff
 
 class Owner:
     _placement: Placement
-    _supervisor: Child
-    _running: asyncio.Task[None]
 
     def __init__(
-        self, settings: Settings, model: ModelSpec, on_view: Callable[[View], None]
+        self, settings: Settings, model: asyncio.Future[ModelSpec], on_view: Callable[[View], None]
     ) -> None:
         configure_logging()
         self._settings, self._model, self._on_view = settings, model, on_view
         self.view = View()
+        self._supervisor: Child | None = None
+        self._running: asyncio.Task[None] | None = None
         self._serving = asyncio.Event()
         self._quarantined: list[Any] = []
 
     async def start(self) -> None:
         """Returns once the engine serves."""
         self._placement = await reserve(self._settings)
-        self._running = asyncio.create_task(self._run())
+        running = self._running = asyncio.create_task(self._run())
         serving = asyncio.create_task(self._serving.wait())
-        await asyncio.wait([serving, self._running], return_when=asyncio.FIRST_COMPLETED)
-        if self._running.done():
+        await asyncio.wait([serving, running], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
             serving.cancel()
-            await self.stop()
-            self._running.result()
+            running.result()
 
     async def stop(self) -> None:
-        self._running.cancel()
-        self._supervisor.dismiss()
+        running, self._running = self._running, None
+        if running is None:
+            return
+        abandon(running)
+        if self._supervisor:
+            self._supervisor.dismiss()
         self._placement.release()
         here = this_process().node_id
         await asyncio.gather(*(fence(p) for p in self.view.processes if p.node_id == here))
@@ -57,7 +60,7 @@ class Owner:
     async def _run(self) -> None:
         losses = 0  # since the engine last served
         while True:
-            handle = spawn(Supervisor, self._settings, self._model, self._placement, self.view)
+            handle = spawn(Supervisor, self._settings, self._placement, self.view)
             self._supervisor = supervisor = Child("supervisor", handle)
             self._serving.clear()
             try:
@@ -74,11 +77,15 @@ class Owner:
 
     async def _follow(self, supervisor: Child) -> tuple[str, str]:
         """Keep the view current. Returns only to name a GPU that is worth moving away from."""
+        provided = False
         while True:
+            if self._model.done() and not provided:
+                await supervisor.call("provide", self._model.result())
+                provided = True
             if (view := await supervisor.call("watch", self.view.version)) is None:
                 continue
-            supervisor.patience = self._settings.patience
             self._show(view)
+            supervisor.patience = self._settings.patience
             if view.phase == "serving":
                 self._serving.set()
             if view.failing_gpu and ray.available_resources().get("GPU", 0) >= 1:

@@ -33,11 +33,10 @@ class Supervisor(Actor):
     _reserve: Reserve
     _active: Group
 
-    def __init__(
-        self, settings: Settings, model: ModelSpec, placement: Placement, view: View
-    ) -> None:
+    def __init__(self, settings: Settings, placement: Placement, view: View) -> None:
         super().__init__()
-        self._settings, self._model, self._placement = settings, model, placement
+        self._settings, self._placement = settings, placement
+        self._model: asyncio.Future[ModelSpec] = asyncio.Future()
         self._view = replace(view, scheduler=None, failing_gpu=None)
         self._journal = Journal(view.incidents)
         self._changed = asyncio.Event()
@@ -46,6 +45,10 @@ class Supervisor(Actor):
         self._swap: tuple[FaultKind, Incident] | None = None
         self._kv_lost = False
         self._failed_starts = 0  # since a group last served
+
+    async def provide(self, model: ModelSpec) -> None:
+        """It comes late: reading it takes as long as starting the actors does."""
+        self._model.set_result(model)
 
     async def watch(self, version: int) -> View | None:
         """The view once it is newer than `version`, or None after a moment."""
@@ -75,15 +78,22 @@ class Supervisor(Actor):
                 await asyncio.sleep(backoff(self._failed_starts))
 
     async def _run_on(self, memory: Memory) -> None:
-        if self._settings.standby:
-            self._reserve.stock()
-        await memory.open(self._settings, self._model, self._view.processes)
+        groups = [self._active, self._reserve.stock()] if self._settings.standby else [self._active]
+        predecessors = [old for old in self._view.processes if old != self._scheduler.process]
+        await memory.open(self._settings, asyncio.shield(self._model), predecessors)
+        for group in groups:
+            group.attached()  # kernels compile while the weights load
+        await memory.load_weights()
         capacity = self._view.capacity
         if capacity is None:
+            # With the standby in place too, the memory that it takes is measured, not guessed.
+            await asyncio.gather(*(group.attached() for group in groups))
             footprints, cost = await self._active.measure()
             capacity = plan_capacity(memory.ranks, footprints)
             self._publish(capacity=capacity, cost=cost)
         await memory.allocate_pools(capacity)
+        for group in groups:
+            abandon(asyncio.ensure_future(group.ready()))
         while True:
             try:
                 await guarded(self._serve(self._active), [self._scheduler, *self._active.workers])

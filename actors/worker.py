@@ -61,8 +61,10 @@ class Worker(Actor):
         def attach() -> None:
             from execution.launcher import Launcher
             from execution.rank import Rank
+            from modeling.collectives import Rendezvous
 
-            self._rank = Rank(setup, weights, backend, ranks_on_node, rendezvous)
+            meeting = Rendezvous(*rendezvous, this_process().node) if rendezvous else None
+            self._rank = Rank(setup, weights, backend, ranks_on_node, meeting)
             self._launcher = Launcher(self._rank.runner, self._thread)
 
         await off_loop(attach, self._thread)

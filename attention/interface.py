@@ -61,6 +61,8 @@ class AttentionBackend(ABC):
     # The kinds of step in which `attend` may be captured in a CUDA graph. It must then launch the
     # same work for every step of that kind and row count, reading buffers that `prepare` refills.
     graphs: ClassVar[tuple[StepKind, ...]] = ()
+    # Step sizes at which `attend` turns to other kernels. Warm-up runs one of each.
+    warm_up_rows: ClassVar[tuple[int, ...]] = ()
 
     batch: AttentionBatch
 

@@ -11,24 +11,18 @@ from gpu_ops.kernels.attention import Tiling
 from gpu_ops.kernels.launch import chip
 from gpu_ops.transfer import upload_into
 
+_FEW_ROWS = 16
+_MANY_ROWS = 2048
+
 
 class TritonAttention(AttentionBackend):
     graphs = ("decode", "mixed")
+    warm_up_rows = (_MANY_ROWS,)
 
     def __init__(self, setup: AttentionSetup) -> None:
         super().__init__(setup)
-        group = setup.heads // setup.kv_heads
-        self.tile_tiling, self.span_tiling = self.tilings()
-        processors = chip(setup.device).processors
-        self.grain = Granularity(
-            block_size=setup.block_size,
-            tile_tokens=self.tile_tiling.rows // group,
-            target_spans=triton.cdiv(4 * processors, setup.kv_heads),
-            target_tiles=triton.cdiv(processors, setup.kv_heads),
-            min_span=128,
-            share_prefixes=not setup.windowed,
-        )
-        partials = setup.max_pieces * (1 + MAX_PREFIX_CUTS) + self.grain.target_spans
+        self._chip = chip(setup.device)
+        partials = setup.max_pieces * (1 + MAX_PREFIX_CUTS) + self.granularity(1).target_spans
         records = 1 + 2 * partials + setup.max_tokens
         self._work = torch.zeros(records * RECORD, dtype=torch.int32, device=setup.device)
         self._scratch = kernels.Scratch(
@@ -37,18 +31,31 @@ class TritonAttention(AttentionBackend):
             finished=self._work.new_zeros(setup.max_pieces, setup.kv_heads),
         )
 
-    def tilings(self) -> tuple[Tiling, Tiling]:
-        """For tiles and for spans: the largest that the GPU's shared memory holds."""
+    def tilings(self, rows: int) -> tuple[Tiling, Tiling]:
+        """For tiles and for spans. Hopper's are the fastest measured; the others' just fit."""
         setup = self.setup
         group = max(16, triton.next_power_of_2(setup.heads // setup.kv_heads))
         if setup.dtype.itemsize * setup.head_size > 256:
             return Tiling(max(32, group), 32, 4, 1), Tiling(group, 32, 4, 1)
-        if chip(setup.device).shared_bytes >= 160 * 1024:
-            return Tiling(128, 64, 8, 3), Tiling(group, 64, 4, 3)
-        return Tiling(max(64, group), 64, 4, 2), Tiling(group, 32, 4, 3)
+        spans = Tiling(group, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(group, 32, 2, 3)
+        if self._chip.shared_bytes < 224 * 1024:
+            return Tiling(max(64, group), 64, 4, 3), spans
+        return Tiling(256, 64, 16, 5) if rows >= _MANY_ROWS else Tiling(128, 64, 8, 5), spans
+
+    def granularity(self, rows: int) -> Granularity:
+        setup, processors = self.setup, self._chip.processors
+        return Granularity(
+            block_size=setup.block_size,
+            tile_tokens=self.tilings(rows)[0].rows // (setup.heads // setup.kv_heads),
+            target_spans=2 * processors // setup.kv_heads or 1,
+            target_tiles=processors // setup.kv_heads or 1,
+            min_span=64,
+            share_prefixes=not setup.windowed,
+        )
 
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
+        self._tilings, self.grain = self.tilings(batch.rows), self.granularity(batch.rows)
         work = build_worklist(batch, self.grain)
         self._has_tiles = bool(work[1])
         upload_into(self._work, work)
@@ -63,7 +70,7 @@ class TritonAttention(AttentionBackend):
         rows, grain = len(queries), self.grain
         if self._has_tiles:
             programs = triton.cdiv(rows, grain.tile_tokens) + grain.target_tiles
-            kernels.attend_tiles(operands, self._scratch, window, programs, self.tile_tiling)
+            kernels.attend_tiles(operands, self._scratch, window, programs, self._tilings[0])
         programs = min(rows, self.setup.max_pieces) + grain.target_spans
-        kernels.attend_spans(operands, self._scratch, window, programs, self.span_tiling)
+        kernels.attend_spans(operands, self._scratch, window, programs, self._tilings[1])
         return out

@@ -20,10 +20,10 @@ _SMALLER = "Use more GPUs or a smaller model, or raise gpu_memory_utilization."
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a worker takes of its GPU, besides the mapped weights and KV."""
+    """What a rank's worker and standby take of their GPU, besides the mapped weights and KV."""
 
-    idle: int = 0  # its context, kernels and buffers
-    activations: int = 0  # more, in its largest step
+    idle: int = 0  # their contexts, kernels and buffers
+    activations: int = 0  # more, in the largest step
 
 
 def plan_ranks(settings: Settings, model: ModelSpec, devices: Sequence[Device]) -> list[RankSetup]:
@@ -89,8 +89,8 @@ def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
         share = int(device.total_bytes * settings.gpu_memory_utilization)
         usable = min(share, device.free_bytes) - _MARGIN_BYTES
         graphs = footprint.activations * min(GRAPH_TOKENS, rank.step_tokens) // rank.step_tokens
-        worker = footprint.idle + (0 if settings.enforce_eager else graphs + _GRAPH_BYTES)
-        working = worker * (2 if settings.standby else 1) + footprint.activations
+        graphs = 0 if settings.enforce_eager else (graphs + _GRAPH_BYTES) * (1 + settings.standby)
+        working = footprint.idle + graphs + footprint.activations
     room = (usable - weights - working) // block_bytes - 1
     blocks = settings.num_gpu_blocks_override or room
     if not device.is_gpu and not settings.num_gpu_blocks_override:

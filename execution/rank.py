@@ -15,7 +15,7 @@ from execution.devices import adopt_device
 from execution.integrity import SealedPool, weights_checksum
 from execution.regions import Region
 from execution.runner import Runner
-from modeling.collectives import Collectives
+from modeling.collectives import Collectives, Rendezvous
 
 
 class Rank:
@@ -25,21 +25,21 @@ class Rank:
         weights: RegionHandle,
         backend: str,
         ranks_on_node: int = 1,
-        rendezvous: tuple[str, int] | None = None,
+        rendezvous: Rendezvous | None = None,
     ) -> None:
         self._device = adopt_device(setup.device, ranks_on_node)
         group = Collectives(setup.shard)
         if rendezvous:
-            group.join(*rendezvous, self._device)
+            group.join(rendezvous, self._device)
         self._weights = Region.map(weights, self._device)
         self.runner = Runner(setup, self._weights.tensors, backend, group, self._device)
         warmup.load_kernels(self.runner)
+        torch.cuda.empty_cache()
 
     def measure(self, free_before: int) -> tuple[Footprint, StepCost]:
-        """`free_before` is the GPU's free memory before this process first used it."""
+        """`free_before` is the GPU's free memory before any worker used it."""
         if self._device.type == "cpu":
             return Footprint(), warmup.measure_cost(self.runner)
-        torch.cuda.empty_cache()
         try:
             warmup.run_largest_step(self.runner)
         except torch.OutOfMemoryError:

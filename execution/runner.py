@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attention.interface import AttentionBatch, AttentionSetup
+from attention.interface import AttentionBatch, AttentionSetup, StepKind
 from attention.loading import check_backend, load_backend
 from contracts.engine import RankSetup
 from contracts.steps import StepPlan, StepResult
@@ -91,7 +91,7 @@ class Runner:
         shard, tokens = self.setup.shard, len(plan.tokens)
         for slot, sampling in plan.arrivals:
             self._sampler.seat(slot, sampling)
-        kind = "decode" if plan.decodes == len(plan.slots) else "mixed"
+        kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
         batch = self.stage(plan, self.graphs.padded(kind, tokens))
         if not shard.first_stage:
             self._group.receive(self._hidden[:tokens])

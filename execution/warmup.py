@@ -39,7 +39,7 @@ def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTER
 
 def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
-    for tokens in (1, 2, 40):
+    for tokens in (1, 2, 40, *runner.attention.warm_up_rows):
         runner.launch(made_up_plan(_filling(runner, tokens, decodes=1))).wait()
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
 

@@ -1,8 +1,12 @@
 """How the ranks of one group exchange activations: NCCL on GPUs, Gloo on CPUs."""
 
+import os
+import socket
 from collections import deque
 from datetime import timedelta
+from typing import NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -12,9 +16,19 @@ from contracts.model import Shard
 _TIMEOUT = timedelta(hours=1)
 
 
+class Rendezvous(NamedTuple):
+    host: str
+    port: int
+    own_address: str
+
+
 def open_rendezvous(host: str) -> dist.TCPStore:
     """A meeting point for a new group, on a port that the system picks."""
-    return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=_TIMEOUT)
+    listener = socket.create_server((host, 0))  # torch itself would listen on every interface
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 class Collectives:
@@ -25,11 +39,15 @@ class Collectives:
         self._stage: dist.ProcessGroup | None = None
         self._sends: deque[tuple[dist.Work | None, torch.Tensor]] = deque()
 
-    def join(self, host: str, port: int, device: torch.device) -> None:
+    def join(self, rendezvous: Rendezvous, device: torch.device) -> None:
         shard = self._shard
+        # Gloo would use the address of the host's name, which is often a loopback one.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == rendezvous.own_address for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.TCPStore(host, port, timeout=_TIMEOUT),
+            store=dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_TIMEOUT),
             rank=shard.rank,
             world_size=shard.stages * shard.lanes,
             timeout=_TIMEOUT,

@@ -13,7 +13,7 @@ _ALIGNMENT = 128
 def plan_shards(model: ModelSpec, lanes: int, stage_bytes: Sequence[int]) -> list[Shard]:
     """One shard for each rank. Stages get layers in proportion to `stage_bytes`."""
     stages = len(stage_bytes)
-    check_parallelism(model, lanes, stages)
+    _check_parallelism(model, lanes, stages)
     heads = _split_heads(model, lanes)
     inner, vocab = split_columns(model.inner, lanes), split_columns(model.vocab, lanes)
     return [
@@ -23,7 +23,7 @@ def plan_shards(model: ModelSpec, lanes: int, stage_bytes: Sequence[int]) -> lis
     ]
 
 
-def check_parallelism(model: ModelSpec, lanes: int, stages: int) -> None:
+def _check_parallelism(model: ModelSpec, lanes: int, stages: int) -> None:
     if lanes > model.heads:
         raise StartupError(
             f"tensor_parallel_size is {lanes}, but the model has only {model.heads} attention "

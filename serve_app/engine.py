@@ -26,8 +26,8 @@ _LOAD_SECONDS = 1.0
 
 
 class Engine:
-    def __init__(self, settings: Settings, model: ModelSpec) -> None:
-        self.settings, self.model = settings, model
+    def __init__(self, settings: Settings, model: asyncio.Future[ModelSpec]) -> None:
+        self.settings, self._model = settings, model
         self.names = settings.served_model_name or [settings.model]
         self.streams = Streams(self._on_progress)
         self.request_ids = itertools.count()
@@ -54,9 +54,12 @@ class Engine:
 
     async def stop(self) -> None:
         self.streams.connect(None)
-        if self._started:
-            self._started = False
-            await self._owner.stop()
+        self._started = False
+        await self._owner.stop()
+
+    @property
+    def model(self) -> ModelSpec:
+        return self._model.result()
 
     @property
     def context(self) -> int:

@@ -2,14 +2,16 @@
 
 import asyncio
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI
 from ray import serve
 
+from actors.child import abandon
 from actors.placement import decide_device
+from contracts.errors import StartupError
 from contracts.settings import Settings
 from modeling.files import read_model_spec
-from modeling.sharding import check_parallelism
 from serve_app.engine import Engine
 from serve_app.routes import build_routes
 from serve_app.text import Text
@@ -21,11 +23,18 @@ _UNLIMITED = 1_000_000
 class Ingress:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         settings = decide_device(settings)
-        model = await asyncio.to_thread(read_model_spec, settings)
-        check_parallelism(model, settings.tensor_parallel_size, settings.pipeline_parallel_size)
-        self.text = await asyncio.to_thread(Text, settings)
+        # Importing transformers takes seconds, so the actors start meanwhile.
+        loop, reader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        model = loop.run_in_executor(reader, read_model_spec, settings)
+        text = loop.run_in_executor(reader, Text, settings)
         self.engine = Engine(settings, model)
-        await self.engine.start()
+        starting = asyncio.create_task(self.engine.start())
+        try:
+            _, self.text, _ = await asyncio.gather(model, text, starting)
+        except StartupError:
+            abandon(starting)
+            await self.engine.stop()
+            raise
         gc.freeze()  # a full collection of transformers' objects would stall every stream
 
     async def __serve_build_asgi_app__(self) -> FastAPI:

@@ -1,6 +1,7 @@
 """`stillup serve`: check what is quick to check, deploy, and drain on a signal."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -52,6 +53,7 @@ def _deploy(settings: Settings, application: str, host: str, port: int, shared: 
     from serve_app.ingress import deployment
 
     # A failed start is reported below, in one line. The replica's own errors still show.
+    logging.getLogger("ray.serve").disabled = True
     silent = None if shared else {"log_level": "CRITICAL"}
     try:
         serve.start("HeadOnly", {"host": host, "port": port}, logging_config=silent)

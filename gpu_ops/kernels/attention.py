@@ -78,10 +78,10 @@ def _constants(operands: Operands, window: int, tiling: Tiling) -> dict[str, Any
 
 @triton.jit
 def _absorb(
-    state: tuple,  # (weighted sum of values, sum of weights, largest score) for each row
+    state: tl.tuple,  # (weighted sum of values, sum of weights, largest score) for each row
     q: tl.tensor,
     positions: tl.tensor,
-    source: tuple,  # (keys, values, block table), at this KV head and this request
+    source: tl.tuple,  # (keys, values, block table), at this KV head and this request
     begin: tl.tensor,
     end: tl.tensor,
     MASKED: tl.constexpr,  # if not, every row sees every key, and the range is whole tiles
@@ -91,7 +91,7 @@ def _absorb(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     total, weight, peak = state
     keys, values, table = source
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -122,13 +122,13 @@ def _absorb(
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, SIZE_TILE: tl.constexpr) -> tuple:
+def _nothing(ROWS: tl.constexpr, SIZE_TILE: tl.constexpr) -> tl.tuple:
     total = tl.zeros((ROWS, SIZE_TILE), tl.float32)
     return total, tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), _NONE, tl.float32)
 
 
 @triton.jit
-def _normalized(state: tuple) -> tuple:
+def _normalized(state: tl.tuple) -> tl.tuple:
     total, weight, peak = state
     weight = tl.maximum(weight, 1e-30)
     return total * (1 / weight)[:, None], peak + tl.log2(weight)

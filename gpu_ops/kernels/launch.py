@@ -21,7 +21,7 @@ class Chip:
 def chip(device: torch.device) -> Chip:
     if device.type == "cpu":  # Triton's interpreter
         return Chip(processors=4, shared_bytes=0, hopper_or_later=False)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 

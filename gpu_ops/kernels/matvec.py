@@ -30,7 +30,7 @@ def matvec(
     outputs, inputs = linear.weight.shape
     outputs //= 2 if gated else 1
     out = x.new_empty(1, outputs) if onto is None else onto
-    rows, columns, warps = tiling or Tiling(4, min(1024, triton.next_power_of_2(inputs)), 4)
+    rows, columns, warps = tiling or Tiling(2, min(1024, triton.next_power_of_2(inputs)), 2)
     gain, eps = norm or (None, 0.0)
     _matvec[(triton.cdiv(outputs * (2 if gated else 1), rows),)](
         x,

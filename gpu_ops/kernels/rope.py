@@ -96,7 +96,7 @@ def _rotated(
     pairs: tl.tensor,
     eps: float,
     HALF: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if gain is not None:

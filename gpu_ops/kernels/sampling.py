@@ -144,7 +144,7 @@ def _split_at(
     sharpness: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The mass at and above `pivot`, and its neighbours. At sharpness 0, mass is a count."""
     ties = tl.zeros((TILE,), tl.float32)
     mass = tl.zeros((TILE,), tl.float32)

@@ -1,0 +1,111 @@
+"""Attention backends that misbehave on request, for drills and tests. Never serve with them.
+
+    STILLUP_FAULT_DIR=/tmp/faults stillup serve MODEL \
+        --attention-backend benchmarks.faulty_backend:FaultyTriton
+
+A file in that folder names an action. If the file is named after a worker's pid, that worker does
+it once, in its next step. If it is named `at-N`, every worker does it whenever it computes position
+N, which makes any request of that length poisonous.
+"""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from attention.interface import AttentionBackend
+from attention.torch_backend import TorchAttention
+from attention.triton_backend import TritonAttention
+
+FOLDER = Path(os.environ.get("STILLUP_FAULT_DIR", "/tmp/stillup-faults"))
+
+
+def hang(runner):
+    if runner.device.type == "cuda":
+        torch.cuda._sleep(10**15)  # a kernel that spins for days
+    else:
+        time.sleep(10**6)
+
+
+def raise_error(runner):
+    raise ValueError("the faulty backend was told to raise")
+
+
+def access_illegally(runner):
+    if runner.device.type != "cuda":
+        ctypes.string_at(8)
+    import cupy
+
+    cupy.RawKernel('extern "C" __global__ void f() { *(int*)8 = 1; }', "f")((1,), (1,), ())
+
+
+def exhaust_memory(runner):
+    torch.empty(2**50, dtype=torch.uint8, device=runner.device)
+
+
+def exhaust_memory_if_large(runner):
+    if runner.attention.batch.rows > 40:
+        exhaust_memory(runner)
+
+
+def scribble_on_kv(runner):
+    runner.pool.pages[-1, 1, :, 3] += 1
+    hang(runner)
+
+
+def scribble_on_weights(runner):
+    next(reversed(runner._decoder._weights.values())).neg_()
+    hang(runner)
+
+
+ACTIONS = {
+    "hang": hang,
+    "raise": raise_error,
+    "illegal": access_illegally,
+    "exit": lambda runner: os._exit(1),
+    "oom": exhaust_memory,
+    "oom-if-large": exhaust_memory_if_large,
+    "scribble-kv": scribble_on_kv,
+    "scribble-weights": scribble_on_weights,
+    "dawdle": lambda runner: time.sleep(0.5),
+}
+
+
+def order(name, action):
+    """Leave an order for the workers, in one piece."""
+    draft = FOLDER / "draft"
+    draft.write_text(action)
+    return draft.rename(FOLDER / str(name))
+
+
+class Faulty(AttentionBackend):
+    def __init__(self, setup):
+        if (FOLDER / "no-start").exists():
+            raise RuntimeError("the faulty backend was told not to start")
+        super().__init__(setup)
+
+    def prepare(self, batch):
+        super().prepare(batch)
+        runner = sys._getframe(1).f_locals.get("self")
+        if runner is None or not batch.host_tables[batch.slots[0], 0]:
+            return  # the start-up check, or a warm-up step
+        for path in FOLDER.iterdir():
+            if path.name == str(os.getpid()):
+                action = path.read_text()
+                path.unlink()
+                ACTIONS[action](runner)
+            elif path.name.startswith("at-"):
+                position = int(path.name[3:])
+                if ((batch.starts <= position) & (position < batch.lengths)).any():
+                    ACTIONS[path.read_text()](runner)
+
+
+class FaultyTorch(Faulty, TorchAttention):
+    pass
+
+
+class FaultyTriton(Faulty, TritonAttention):
+    pass

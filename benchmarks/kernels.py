@@ -1,0 +1,123 @@
+"""Time the GPU kernels on Llama-3.1-8B's shapes, as a share of this GPU's measured ceilings.
+
+python -m benchmarks.kernels [BACKEND ...]
+"""
+
+import statistics
+import sys
+
+import numpy as np
+import torch
+
+from attention.interface import AttentionBatch, AttentionSetup
+from attention.loading import load_backend
+from gpu_ops.torch_ops import Linear, Norm
+from gpu_ops.triton_ops import TritonOps
+
+DEVICE, DTYPE = torch.device("cuda:0"), torch.bfloat16
+SETUP = AttentionSetup(32, 8, 128, 16, DTYPE, DEVICE, 256, 8192, False)
+LAYERS = 4  # separate copies of the operands, so that none is found in the L2 cache
+PRODUCTS = {
+    "qkv": (6144, 4096),
+    "out": (4096, 4096),
+    "gate_up": (28672, 4096),
+    "down": (4096, 14336),
+}
+DECODES = {
+    "64 x 1152": [(1024 + 4 * n, 1) for n in range(64)],
+    "256 x 192": [(128 + n // 2, 1) for n in range(256)],
+    "1 x 32k": [(32000, 1)],
+}
+PREFILLS = {"4k": [(0, 4096)], "8k after 24k": [(24000, 8192)]}
+
+
+def random(*shape):
+    return torch.randn(*shape, device=DEVICE, dtype=DTYPE)
+
+
+def seconds(work, graph=True, repeats=7):
+    """The median time of `work`."""
+    work()
+    if graph:
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured):
+            work()
+        work = captured.replay
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    work()
+    events[0].record()
+    for event in events[1:]:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1000
+
+
+def attention_seconds(backend, pieces, shared_blocks=0):
+    starts, counts = np.array(pieces).T
+    width = -(-(starts + counts).max() // 16)
+    tables = np.zeros((len(pieces), 2048), np.int32)
+    tables[:, :width] = np.random.permutation(len(pieces) * width).reshape(-1, width)
+    tables[:, :shared_blocks] = tables[0, :shared_blocks]
+    pools = random(LAYERS, 2, len(pieces) * width, 16, 8, 128)
+    queries, decodes = random(counts.sum(), 48, 128)[:, :32], int((counts == 1).sum())
+    slots, on_device = np.arange(len(pieces)), torch.tensor(tables, device=DEVICE)
+    backend.prepare(AttentionBatch(slots, starts, counts, decodes, len(queries), tables, on_device))
+    rounds = 4 if decodes else 1
+
+    def layers():
+        for keys, values in list(pools) * rounds:
+            backend.attend(queries, keys, values, 0)
+
+    return seconds(layers, backend.step_kind in backend.graphs, 3) / LAYERS / rounds
+
+
+def kv_bytes(pieces):
+    return sum(start + count for start, count in pieces) * 2 * 8 * 128 * 2
+
+
+def attention_operations(pieces):
+    return sum(count * (start + count / 2) for start, count in pieces) * 4 * 32 * 128
+
+
+def product_seconds(name, rows, ops):
+    outputs, inputs = PRODUCTS[name]
+    linears = [Linear(random(outputs, inputs) / 64) for _ in range(LAYERS)]
+    x, residual, norm = random(rows, inputs), random(rows, outputs), Norm(random(inputs), 1e-5)
+    project = {
+        "qkv": lambda linear: ops.project(x, linear, norm),
+        "gate_up": lambda linear: ops.project_gated(x, linear, norm),
+    }.get(name, lambda linear: ops.project_onto(residual, x, linear))
+    return seconds(lambda: [project(linear) for linear in linears * 4]) / LAYERS / 4
+
+
+def main(backends):
+    memory, square = random(2**30), random(8192, 8192)
+    bandwidth = memory.nbytes / seconds(memory.sum)
+    rate = 2 * 8192**3 / seconds(lambda: square @ square)
+    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s")
+
+    def report(label, time, nbytes=0, operations=0):
+        speed = (
+            f"{operations / time / 1e12:5.0f} TFLOP/s"
+            if operations
+            else f"{nbytes / time / 1e12:5.2f} TB/s"
+        )
+        share = max(nbytes / bandwidth, operations / rate) / time
+        print(f"{label:40} {time * 1e6:9.1f} us {speed:14} {share:4.0%}", flush=True)
+
+    for name, (outputs, inputs) in PRODUCTS.items():
+        for rows in (1, 64):
+            time = product_seconds(name, rows, TritonOps())
+            report(f"{name}, {rows} tokens", time, outputs * inputs * 2)
+    for name in backends:
+        for label, pieces in DECODES.items():
+            time = attention_seconds(load_backend(name, SETUP), pieces)
+            report(f"{name} decode {label}", time, kv_bytes(pieces))
+        for label, pieces in PREFILLS.items():
+            time = attention_seconds(load_backend(name, SETUP), pieces)
+            report(f"{name} prefill {label}", time, operations=attention_operations(pieces))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["triton"])

@@ -1,0 +1,64 @@
+"""How many steps a second the real scheduler sustains when its workers answer at once.
+
+python -m benchmarks.scheduler_rate [--workers 1,8,16] [--steps 1]
+"""
+
+import argparse
+import asyncio
+import time
+from array import array
+
+from serve_app.cluster import connected
+
+REQUESTS, SECONDS = 256, 3
+
+
+class InstantWorker:
+    async def step(self, plans):
+        from contracts.steps import StepResult
+
+        return [
+            StepResult(plan.epoch, plan.sequence, [7] * len(plan.sampled), 1e-4) for plan in plans
+        ]
+
+
+async def steps_a_second(workers, steps):
+    from actors.child import spawn
+    from actors.scheduler import Scheduler
+    from contracts.faults import FaultKind
+    from contracts.requests import Submission
+    from contracts.settings import Settings
+    from contracts.steps import StepCost
+
+    settings = Settings(model="none", tensor_parallel_size=len(workers), num_scheduler_steps=steps)
+    scheduler = spawn(Scheduler, settings)
+    await scheduler.configure.remote(10**6, StepCost(1e-4, 1e-9, 1e-15))
+    await scheduler.resume.remote(1, workers, FaultKind.OUTSIDE, True)
+    requests = [Submission(n, array("i", [n] * 128), 10**6) for n in range(REQUESTS)]
+    await scheduler.submit.remote(requests, [])
+    received, _ = await scheduler.collect.remote(0)
+    first, began = received, time.perf_counter()
+    while time.perf_counter() - began < SECONDS:
+        received, _ = await scheduler.collect.remote(received)
+    rate = (received - first) / REQUESTS / (time.perf_counter() - began)
+    await scheduler.halt.remote()
+    return rate
+
+
+async def main(counts, steps):
+    from actors.child import spawn
+
+    workers = [spawn(InstantWorker) for _ in range(max(counts))]
+    await asyncio.gather(*(worker.step.remote([]) for worker in workers))
+    for count in counts:
+        rate = await steps_a_second(workers[:count], steps)
+        print(f"{count:2} workers, {steps} plans a call: {rate:.0f} steps/s", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", default="1,8,16")
+    parser.add_argument("--steps", type=int, default=1)
+    args = parser.parse_args()
+    with connected(None, ranks=1):
+        asyncio.run(main([int(count) for count in args.workers.split(",")], args.steps))

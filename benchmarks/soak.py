@@ -1,0 +1,119 @@
+"""Random faults under load on a CPU, with clients that cancel at random. Nothing may be lost.
+
+    python -m benchmarks.soak --faults 100
+    python -m benchmarks.soak --faults 0 --busy-minutes 10
+
+The second keeps every core busy with other programs, and expects no incident at all.
+It starts its own server, on a small random model.
+"""
+
+import argparse
+import asyncio
+import collections
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.client import Answer, Client, inject, pids, request_body
+from tests.support.models import write_model
+from tests.support.server import FAULTY, Server
+
+KINDS = 24  # of request
+WORKER_FAULTS = ["kill"] * 4 + [
+    "stop",
+    "stop",
+    "raise",
+    "illegal",
+    "hang",
+    "scribble-kv",
+    "scribble-weights",
+]
+FAULTS = [("worker", fault) for fault in WORKER_FAULTS] + [
+    (role, fault)
+    for role in ("standby", "scheduler", "kv_manager", "supervisor")
+    for fault in ("kill", "stop")
+]
+
+
+def body(number):
+    return request_body(number, prompt=20 + 13 * number, output=120)
+
+
+def footprint(server):
+    processes = server.family()
+    return len(processes), sum(p.memory_full_info().pss for p in processes) // 2**20
+
+
+async def soak(client, server, args):
+    rng, counts, going = random.Random(args.seed), collections.Counter(), True
+    expected = [(await client.stream(Answer(body(n)))).tokens for n in range(KINDS)]
+
+    async def keep_streaming():
+        while going:
+            answer = Answer(body(number := rng.randrange(KINDS)))
+            patience = rng.uniform(0, 1) if rng.random() < 0.3 else None
+            try:
+                await asyncio.wait_for(client.stream(answer), patience)
+                right = answer.complete and answer.tokens == expected[number]
+            except TimeoutError:
+                right = answer.tokens == expected[number][: len(answer.tokens)]
+                counts["cancelled"] += 1
+            counts["right" if right else f"wrong: {answer.error or 'other tokens'}"] += 1
+
+    def settled(status):
+        return status["state"] == "serving" and pids(status, "standby")
+
+    await client.until(settled)
+    before = footprint(server)
+    streams = [asyncio.create_task(keep_streaming()) for _ in range(8)]
+    for turn in range(args.faults):
+        # One fault in four comes without waiting for the next standby.
+        hasty = rng.random() < 0.25
+        role, fault = rng.choice(FAULTS)
+        status = await client.until(lambda s, r=role, h=hasty: pids(s, r) and (h or settled(s)))
+        await asyncio.sleep(rng.uniform(0, 0.5))
+        with suppress(ProcessLookupError):
+            inject(fault, victim := pids(status, role)[0])
+        await client.until(lambda s, v=victim: not psutil.pid_exists(v) and s["state"] == "serving")
+        print(f"{turn + 1}: {fault} {role}; {dict(counts)}", flush=True)
+    spin = [
+        sys.executable,
+        "-c",
+        f"import time\nt = time.time()\nwhile time.time() - t < {args.busy_minutes * 60}: pass",
+    ]
+    for hog in [subprocess.Popen(spin) for _ in range(os.cpu_count())]:
+        await asyncio.to_thread(hog.wait)
+    going = False
+    await asyncio.gather(*streams)
+    status = await client.until(lambda s: settled(s) and not any(s["requests"].values()))
+    time.sleep(5)
+    after = footprint(server)
+    print(f"Streams: {dict(counts)}. Incidents: {len(status['incidents'])}.")
+    print(f"Blocks held: {status['kv']['used_blocks']}. (Processes, MiB): {before} -> {after}.")
+    clean = counts.keys() <= {"right", "cancelled"} and not status["kv"]["used_blocks"]
+    return clean and after[0] <= before[0] and (args.faults or not status["incidents"])
+
+
+async def main(args):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--attention-backend", FAULTY, "--num-gpu-blocks-override", 120]
+        flags += ["--step-timeout", 1.5] if args.faults else []
+        with Server(write_model(Path(folder), "llama"), *flags) as server:
+            os.environ["STILLUP_FAULT_DIR"] = str(server.faults)
+            async with Client(f"http://127.0.0.1:{server.port}") as client:
+                return await soak(client, server, args)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--busy-minutes", type=float, default=0)
+    parser.add_argument("--seed", type=int, default=0)
+    sys.exit(0 if asyncio.run(main(parser.parse_args())) else "The soak failed.")

@@ -1,0 +1,128 @@
+"""Several nodes and several replicas, deployed from Serve configs."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.support import models
+from tests.support.cluster import Cluster
+from tests.support.hardware import needs_gpu
+from tests.support.server import wait_for
+
+PROMPT = models.random_tokens(30)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        for _ in range(3):
+            cluster.add_node()
+        yield cluster
+
+
+@pytest.fixture
+def args(tiny):
+    return {"model": str(tiny), "device": "cpu", "standby": False}
+
+
+def test_a_cluster_that_is_too_small_says_so(cluster, args):
+    outcome = cluster.deploy(args | {"tensor-parallel-size": 4})
+    assert outcome.startswith("DEPLOY_FAILED")
+    assert "needs 4 CPUs" in outcome and "The cluster has 3" in outcome
+
+
+def test_a_stream_survives_the_loss_of_each_worker_node(cluster, args, tiny):
+    assert cluster.deploy(args | {"pipeline_parallel_size": 2}).startswith("RUNNING")
+    api = cluster.api
+    for rank in range(2):
+        nodes = [cluster.node_of(pid) for pid in api.pids("worker")]
+        assert (
+            len(set(nodes)) == 2 and cluster.node_of(api.pids("scheduler")[0]) == cluster.nodes[0]
+        )
+        doomed = cluster.processes(nodes[rank])
+        stream = api.stream(prompt=PROMPT, max_tokens=200, temperature=0)
+        stream.reach(5)
+        cluster.kill(doomed)
+        if rank == 1:  # no spare is left, so the engine waits for the node to return
+            api.until(lambda status: "KV manager" in (status["reason"] or ""))
+            assert api.http.get("/health").status_code == 503 and stream.is_alive()
+            cluster.add_node()
+        assert stream.result() == models.reference_answer(tiny, PROMPT, 200)
+        assert api.until_ready(standby=False)["epoch"] == rank + 2
+
+
+def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
+    api, expected = cluster.api, models.reference_answer(tiny, PROMPT, 30)
+    assert cluster.deploy(args, num_replicas=2).startswith("RUNNING")
+
+    def ingresses():
+        return {api.pids("ingress")[0] for _ in range(30)}
+
+    old, answers, done = ingresses(), [], threading.Event()
+
+    def keep_asking():
+        while not done.wait(0.2):
+            stream = api.stream(prompt=PROMPT, max_tokens=30, temperature=0)
+            stream.join()
+            answers.append((stream.tokens, stream.endings))
+
+    asking = threading.Thread(target=keep_asking, daemon=True)
+    asking.start()
+    outcome = cluster.deploy(args | {"max_num_seqs": 9}, num_replicas=2)
+    done.set()
+    asking.join()
+    assert outcome.startswith("RUNNING")
+    assert len(answers) > 10 and all(answer == (expected, ["length"]) for answer in answers)
+    new = ingresses()
+    assert len(old) == len(new) == 2 and not old & new
+
+    status = api.status()
+    os.kill(status["actors"][0]["pid"], signal.SIGKILL)
+    children = [actor["pid"] for actor in status["actors"][1:]]
+    wait_for(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in children), 30)  # noqa: PTH110
+    assert api.stream(prompt=PROMPT, max_tokens=30, temperature=0).result() == expected
+    wait_for(lambda: len(ingresses()) == 2)
+    groups = (
+        "print(sum(g['state'] != 'REMOVED' for g in ray.util.placement_group_table().values()))"
+    )
+    assert cluster.python(groups) == "2"
+
+
+def test_a_failing_gpu_is_kept_out_of_use(cluster):
+    cluster.add_node(cpus=0, gpus=3)  # made-up GPUs
+    code = """
+import asyncio
+from actors.placement import quarantine
+node = next(n["NodeID"] for n in ray.nodes() if n["Resources"].get("GPU"))
+held = asyncio.run(quarantine(node, "cuda:1"))
+user = ray.remote(num_gpus=2, num_cpus=0)(lambda: sorted(map(int, ray.get_gpu_ids())))
+print(ray.get(user.remote()))
+"""
+    assert cluster.python(code) == "[0, 2]"
+
+
+@needs_gpu
+@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_on_one_gpu_over_nccl(tiny, parallel):
+    """Each token is the reference's best within 16-bit tolerance, through a kill of each rank."""
+    args = {"model": str(tiny), "dtype": "half", "num_gpu_blocks_override": 100, parallel: 2}
+    with Cluster() as cluster:
+        for _ in range(2):
+            cluster.add_node(gpus=1)
+        outcome = cluster.deploy(args | {"max_num_batched_tokens": 32, "step_timeout": 10})
+        assert outcome.startswith("RUNNING"), outcome
+        assert "CUDA graphs" in cluster.actor_logs()
+        for rank in (1, 0):
+            cluster.api.until_ready()
+            victim = cluster.api.pids("worker")[rank]
+            stream = cluster.api.stream(prompt=PROMPT, max_tokens=80, temperature=0)
+            stream.reach(10)
+            os.kill(victim, signal.SIGKILL)
+            answer = stream.result()
+            logits = models.reference_logits(tiny, PROMPT + answer)[len(PROMPT) - 1 : -1]
+            assert (logits.max(1).values - logits[range(80), answer]).max() < 0.05
+            incident = cluster.api.status()["incidents"][-1]
+            print(incident)
+            assert incident["cause"] == f"worker {rank} died"

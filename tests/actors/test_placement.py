@@ -1,0 +1,18 @@
+import pytest
+
+from actors.placement import plan_bundles
+
+
+@pytest.mark.parametrize(
+    ("free", "lanes", "stages", "bundles"),
+    [
+        ([8], 4, 2, [4, 4]),
+        ([4, 4], 3, 2, [3, 3]),
+        ([0, 4, 4], 8, 1, [4, 4]),
+        ([2, 8], 2, 1, [2]),
+        ([4, 2, 2], 4, 2, [4, 2, 2]),
+        ([4, 4], 7, 1, [4, 3]),
+    ],
+)
+def test_a_stage_stays_on_one_node_where_it_fits(free, lanes, stages, bundles):
+    assert plan_bundles(free, lanes, stages) == bundles

@@ -1,0 +1,231 @@
+"""Each row of the recovery table, on real actors with real signals."""
+
+import itertools
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.support import models
+from tests.support.server import FAULTY, Server, alive, wait_for
+
+ANSWER = 150
+BODIES = [
+    {"prompt": models.random_tokens(30 + 17 * n, n), "temperature": n % 2, "top_p": 0.9, "seed": n}
+    for n in range(4)
+]
+POISON_AT = 700  # only the poisonous requests get this long
+FLAGS = ["--attention-backend", FAULTY, "--max-num-batched-tokens", 128, "--step-timeout", 1.5]
+salts = map(str, itertools.count())
+
+
+@pytest.fixture(scope="module")
+def shared(tiny):
+    with Server(tiny, *FLAGS, "--num-gpu-blocks-override", 400) as server:
+        yield server, [stream.result() for stream in start(server)]
+
+
+def start(server, **changes):
+    return [server.stream(**body | {"max_tokens": ANSWER} | changes) for body in BODIES]
+
+
+class Drill:
+    def __init__(self, server, expected):
+        self.server, self.expected = server, expected
+        self.before = server.until_ready()
+
+    def decoding(self):
+        """Streams that are well into their answers, and will stay open for a moment."""
+        streams = start(self.server)
+        for stream in streams:
+            stream.reach(20)
+        return streams
+
+    def check(self, streams):
+        """Every stream is as if undisturbed. Returns the new incidents."""
+        assert [stream.result() for stream in streams] == self.expected
+        self.server.until(lambda status: status["state"] == "serving")
+        incidents = self.server.until_idle()["incidents"][len(self.before["incidents"]) :]
+        assert all(incident["pause_ms"] is not None for incident in incidents)
+        return incidents
+
+
+@pytest.fixture
+def drill(shared):
+    server, expected = shared
+    logged = len(server.log)
+    yield Drill(server, expected)
+    for order in server.faults.iterdir():
+        order.unlink()
+    print(server.log[logged:])
+
+
+def test_the_undisturbed_greedy_stream_is_right(shared, tiny):
+    assert shared[1][0] == models.reference_answer(tiny, BODIES[0]["prompt"], ANSWER)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("SIGKILL", "died"), ("SIGSTOP", "was stopped")])
+@pytest.mark.parametrize("moment", ["decode", "prefill", "idle"])
+def test_a_worker_is_signalled(drill, moment, name, cause):
+    server, streams = drill.server, None
+    [standby] = server.pids("standby")
+    if moment == "decode":
+        streams = drill.decoding()
+    elif moment == "prefill":
+        order = server.order(server.pids("worker")[0], "dawdle")
+        streams = start(server, cache_salt=next(salts))
+        wait_for(lambda: not order.exists())
+    worker = server.signal("worker", name)
+    if moment == "idle":
+        server.until(lambda status: status["epoch"] > drill.before["epoch"])
+    [incident] = drill.check(streams or start(server))
+    assert incident["cause"].startswith(f"worker 0 {cause}")
+    assert incident["action"] == "promoted the standby"
+    assert server.pids("worker") == [standby]
+    assert not alive(worker)
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_the_standby_is_signalled(drill, name):
+    streams = drill.decoding()
+    standby = drill.server.signal("standby", name)
+    wait_for(lambda: drill.server.pids("standby") not in ([], [standby.pid]))
+    [incident] = drill.check(streams)
+    assert incident["cause"].startswith("standby 0") and incident["pause_ms"] == 0
+    assert drill.server.status()["epoch"] == drill.before["epoch"]
+    assert not alive(standby)
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("role", ["scheduler", "kv_manager", "supervisor"])
+def test_another_actor_is_signalled(drill, role, name):
+    server = drill.server
+    [worker], [manager] = server.pids("worker"), server.pids("kv_manager")
+    worker = psutil.Process(worker)
+    streams = drill.decoding()
+    victim = server.signal(role, name)
+    server.until(lambda status: status["epoch"] > drill.before["epoch"])
+    [incident] = drill.check(streams)
+    assert role.replace("kv_", "KV ") in incident["cause"]
+    assert not alive(victim) and not alive(worker)
+    assert (server.pids("kv_manager") == [manager]) == (role == "scheduler")
+    assert [stream.result() for stream in start(server)] == drill.expected
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_a_fault_during_a_recovery(drill, name):
+    server = drill.server
+    streams = drill.decoding()
+    [worker], [standby] = server.pids("worker"), server.pids("standby")
+    os.kill(standby, signal.SIGSTOP)
+    os.kill(worker, signal.SIGKILL)
+    server.until(lambda status: status["state"] == "recovering")
+    late = start(server)
+    assert server.http.get("/health").status_code == 200
+    os.kill(standby, getattr(signal, name))
+    assert len(drill.check(streams)) == 2
+    drill.check(late)
+
+
+def test_repeated_kills_from_outside_fail_nobody(drill):
+    server, killed = drill.server, []
+    streams = start(server, cache_salt=next(salts))
+    while len(killed) < 4:
+        [worker] = wait_for(lambda: set(server.pids("worker")) - set(killed))
+        os.kill(worker, signal.SIGKILL)
+        killed.append(worker)
+    server.until(lambda status: len(status["incidents"]) == len(drill.before["incidents"]) + 4)
+    drill.check(streams)
+
+
+@pytest.mark.parametrize(
+    ("action", "cause", "remedy", "logged"),
+    [
+        ("raise", "raised ValueError: the faulty backend", "", "in raise_error"),
+        ("illegal", "died of SIGSEGV", "", "in access_illegally"),
+        ("hang", "missed its deadline", "", "in hang"),
+        ("scribble-kv", "missed its deadline", "dropped the damaged KV", "in scribble_on_kv"),
+        (
+            "scribble-weights",
+            "missed its deadline",
+            "reloaded the damaged weights",
+            "in scribble_on_w",
+        ),
+    ],
+)
+def test_a_backend_misbehaves_once(drill, action, cause, remedy, logged):
+    server = drill.server
+    earlier = len(server.log)
+    streams = drill.decoding()
+    server.order(server.pids("worker")[0], action)
+    [incident] = drill.check(streams)
+    assert cause in incident["cause"] and remedy in incident["action"]
+    assert ("damaged" in incident["action"]) == bool(remedy)
+    wait_for(lambda: logged in server.log[earlier:], 10)
+
+
+@pytest.mark.parametrize(("action", "length"), [("raise", 690), ("hang", 800), ("exit", 801)])
+def test_a_poisonous_request_fails_alone(drill, action, length):
+    server = drill.server
+    server.order(f"at-{POISON_AT}", action)
+    streams = drill.decoding()
+    poison = {"prompt": models.random_tokens(length), "max_tokens": 30}
+    assert server.stream(**poison).ending()["code"] == "request_faulted"
+    incidents = drill.check(streams)
+    assert len(incidents) == 3
+    assert "failed the request that caused it" in incidents[-1]["action"]
+    assert server.complete(**poison).status_code == 422
+
+
+def test_out_of_memory_costs_no_request(drill):
+    server = drill.server
+    streams = drill.decoding()
+    server.order(f"at-{POISON_AT}", "oom-if-large")
+    large = server.stream(prompt=models.random_tokens(900), max_tokens=5)
+    assert len(large.result()) == 5
+    assert all("halved the step size" in incident["action"] for incident in drill.check(streams))
+
+
+def test_nothing_is_left_over_from_all_these_faults(drill):
+    listed = sorted(actor["pid"] for actor in drill.before["actors"] if actor["role"] != "ingress")
+    names = ("ray::Worker", "ray::KVManager", "ray::Scheduler", "ray::Supervisor")
+    found = [p.pid for p in drill.server.family() if " ".join(p.cmdline()).startswith(names)]
+    assert sorted(found) == listed
+
+
+def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
+    flags = [*FLAGS, "--no-standby", "--recovery-timeout", 15, "--num-scheduler-steps", 4]
+    with Server(tiny, *flags) as server:
+        streams = start(server)
+        streams[0].reach(20)
+        server.signal("worker", "SIGKILL")
+        assert [stream.result() for stream in streams] == shared[1]
+        assert server.status()["incidents"][0]["action"] == "started new workers"
+        assert not server.pids("standby")
+
+        stream = server.stream(prompt=[5], max_tokens=4000)
+        stream.reach(5)
+        refusal = server.order("no-start", "")
+        server.signal("worker", "SIGKILL")
+        began = time.monotonic()
+        assert server.complete(prompt=[5]).status_code == 503
+        assert time.monotonic() - began > 14
+        assert "did not recover within 15 s" in stream.ending()["message"]
+        health = server.http.get("/health")
+        assert health.status_code == 503 and "told not to start" in health.text
+        assert server.status()["state"] == "failed"
+
+        refusal.unlink()
+        server.until_ready(standby=False)
+        streams = start(server)
+        streams[0].reach(5)
+        server.until(lambda status: status["requests"]["running"] == len(streams))
+        server.order(f"at-{ANSWER}", "dawdle")
+        server.process.terminate()
+        server.until(lambda status: status["state"] == "draining")
+        assert server.complete(prompt=[5]).status_code == 503
+        assert [stream.result() for stream in streams] == shared[1]
+        assert server.process.wait(60) == 0
+        wait_for(lambda: not server.family(), 20)

@@ -1,0 +1,78 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from contracts.errors import StartupError
+from contracts.model import ModelSpec
+from contracts.requests import Sampling
+from modeling.sharding import plan_shards
+from tests.support import models
+from tests.support.local_engine import LocalEngine
+from tests.support.local_group import generate_in_group
+
+PROMPTS = [models.random_tokens(length, seed=length) for length in (3, 20, 50, 9)]
+SAMPLINGS = [Sampling(), Sampling(), Sampling(), Sampling(temperature=1, top_p=0.9, seed=4)]
+
+
+@pytest.mark.parametrize(
+    ("variant", "lanes", "stages"),
+    [
+        ("llama", 2, 1),
+        ("llama-biased", 3, 1),
+        ("qwen2-window", 5, 1),
+        ("llama", 1, 2),
+        ("qwen2-window", 1, 3),
+        ("qwen3", 2, 2),
+    ],
+)
+def test_groups_give_the_single_workers_tokens(tmp_path, variant, lanes, stages):
+    folder = models.write_model(tmp_path, variant)
+    expected = LocalEngine(folder).generate(PROMPTS, 20, SAMPLINGS)
+    assert generate_in_group(folder, lanes, stages, PROMPTS, 20, SAMPLINGS) == expected
+
+
+@pytest.mark.parametrize("lanes", [2, 3])
+def test_smollm2_with_nine_heads_and_three_kv_heads(smollm2, lanes):
+    expected = [models.reference_answer(smollm2, prompt, 6) for prompt in PROMPTS[:2]]
+    assert generate_in_group(smollm2, lanes, 1, PROMPTS[:2], 6, SAMPLINGS[:2]) == expected
+
+
+def shape(heads, kv_heads, layers=80):
+    sizes = {"hidden": 8192, "head_size": 128, "inner": 29568, "vocab": 152064, "context": 9}
+    rest = {
+        "norm_eps": 0,
+        "rope": {},
+        "tied_embeddings": False,
+        "checkpoint_dtype": "",
+        "windows": (),
+    }
+    return ModelSpec("", layers, heads=heads, kv_heads=kv_heads, **sizes, **rest)
+
+
+@given(st.integers(1, 8), st.integers(1, 12), st.data())
+def test_any_gpu_count_covers_the_model_once(kv_heads, group, data):
+    model = shape(kv_heads * group, kv_heads)
+    shards = plan_shards(model, data.draw(st.integers(1, model.heads)), [1])
+    for part in ("heads", "inner", "vocab"):
+        assert all(getattr(shard, part) for shard in shards)
+        joined = [
+            n for shard in shards for n in (getattr(shard, part)[0], getattr(shard, part).stop)
+        ]
+        assert joined[0] == 0 and joined[-1] == getattr(model, part)
+        assert joined[1:-1:2] == joined[2::2]
+    for shard in shards:
+        local_group = len(shard.heads) // len(shard.kv_heads)
+        used = [shard.kv_heads[n // local_group] for n in range(len(shard.heads))]
+        assert used == [head // group for head in shard.heads]
+
+
+def test_stages_are_sized_to_their_memory():
+    assert [len(s.layers) for s in plan_shards(shape(64, 8), 1, [80, 32, 48])] == [40, 17, 23]
+
+
+@pytest.mark.parametrize(
+    ("lanes", "stages", "words"), [(10, 1, "9 attention heads"), (1, 5, "4 layers")]
+)
+def test_too_many_ranks(lanes, stages, words):
+    with pytest.raises(StartupError, match=words):
+        plan_shards(shape(9, 3, layers=4), lanes, [1] * stages)

@@ -1,0 +1,106 @@
+import pickle
+
+import pytest
+
+from contracts.faults import FaultKind
+from contracts.steps import LAST_SAMPLED, StepCost
+from scheduling.timing import STEP_SECONDS, StepClock
+from tests.scheduling.simulation import Simulation
+
+
+def computed_tokens(simulation):
+    total = 0
+    while (step := simulation.plan()) or simulation.results:
+        total += len(step.plan.tokens) if step else 0
+        simulation.commit()
+    return total
+
+
+def test_the_next_step_is_planned_before_the_last_is_back():
+    simulation = Simulation(10)
+    simulation.submit([1, 2, 3], 3, stops=())
+    steps = [simulation.plan() for _ in range(4)]
+    assert [list(step.plan.tokens) for step in steps[:3]] == [[1, 2, 3], *[[LAST_SAMPLED]] * 2]
+    assert steps[3] is None, "nothing is computed past max_tokens"
+
+
+@pytest.mark.parametrize(("chunked", "counts"), [(True, [1, 7]), (False, [8])])
+def test_prompts_join_decodes_unless_told_not_to(chunked, counts):
+    simulation = Simulation(10, max_num_batched_tokens=8, enable_chunked_prefill=chunked)
+    simulation.submit([1], 9, stops=())
+    simulation.plan()
+    simulation.submit(range(20), 1)
+    assert list(simulation.plan().plan.counts) == counts
+
+
+def test_a_prefix_that_arrives_many_times_at_once_is_computed_once():
+    simulation = Simulation(400)
+    for last in range(8):
+        simulation.submit([*range(160), last], 1)
+    assert computed_tokens(simulation) == 160 + 8
+
+
+def test_salts_keep_prefixes_apart():
+    simulation = Simulation(400)
+    for salt in (b"a", b"b", b"a"):
+        simulation.submit(range(161), 1, salt=salt)
+    assert computed_tokens(simulation) == 2 * 160 + 3
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    simulation = Simulation(5, block_size=4)
+    first, second, third = ([n] * 9 for n in (1, 2, 3))
+    costs = []
+    for prompt in (first, second, first, third, first, second):
+        simulation.submit(prompt, 1)
+        costs.append(computed_tokens(simulation))
+    assert costs == [9, 9, 1, 9, 1, 9]
+
+
+def test_each_pipeline_stage_gets_a_batch():
+    simulation = Simulation(100, pipeline_parallel_size=3)
+    for number in range(12):
+        simulation.submit([number], 9, stops=())
+    simulation.plan()
+    simulation.commit()
+    assert [simulation.plan().plan.decodes for _ in range(3)] == [4, 4, 4]
+
+
+def test_a_decode_plan_does_not_grow_with_the_context():
+    def size(length):
+        simulation = Simulation(200)
+        simulation.submit([1] * length, 9, stops=())
+        simulation.plan()
+        return len(pickle.dumps(simulation.plan().plan))
+
+    assert size(20) == size(2004)
+
+
+def test_steps_are_capped_by_their_predicted_time():
+    simulation = Simulation(200, cost=StepCost(0.05, 2e-3, 1e-6))
+    simulation.submit([1] * 2000, 1)
+    steps = list(iter(simulation.plan, None))
+    assert all(0.9 * STEP_SECONDS < step.seconds <= STEP_SECONDS for step in steps[:-1])
+    assert steps[0].plan.counts[0] > steps[-2].plan.counts[0]
+
+
+def test_a_deadline_has_a_floor_and_grows_while_the_same_work_misses_it():
+    clock = StepClock(StepCost(1, 1, 1), deadline_floor=2)
+    assert [clock.deadline(0.01, 0), clock.deadline(3, 0), clock.deadline(0.01, 2)] == [2, 12, 8]
+    simulation = Simulation(10)
+    simulation.submit([1], 5, stops=())
+    for misses in (1, 2):
+        simulation.plan()
+        simulation.fault(FaultKind.DEADLINE)
+        assert simulation.planner.policy.misses == misses
+    simulation.finish()
+    assert simulation.planner.policy.misses == 0
+
+
+def test_the_budget_comes_back_after_running_out_of_memory():
+    simulation = Simulation(200, max_num_batched_tokens=400)
+    simulation.submit([1] * 2000, 1)
+    simulation.plan()
+    simulation.fault(FaultKind.OUT_OF_MEMORY)
+    budgets = [simulation.planner.policy.token_budget(now) for now in (0, 59, 61, 1000)]
+    assert budgets == [200, 200, 400, 400]

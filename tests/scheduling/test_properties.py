@@ -1,0 +1,116 @@
+"""Random arrivals, cancellations, memory pressure and faults. Each seed is one schedule."""
+
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from contracts.faults import FaultKind
+from tests.scheduling.simulation import Simulation
+
+seeds = st.integers(0, 2**32)
+thorough = settings(max_examples=500, deadline=None, derandomize=True)
+POISON = 99
+
+
+def random_simulation(rng):
+    block_size = rng.choice([1, 2, 4])
+    return Simulation(
+        blocks=rng.randint(48, 120) // block_size,  # the longest request is 48 tokens
+        block_size=block_size,
+        max_num_seqs=rng.choice([1, 3, 16]),
+        max_num_batched_tokens=rng.choice([1, 5, 20, 200]),
+        enable_prefix_caching=rng.random() < 0.8,
+        enable_chunked_prefill=rng.random() < 0.8,
+        pipeline_parallel_size=rng.choice([1, 1, 2, 3]),
+    )
+
+
+def arrive(simulation, rng, poisonous=False):
+    prompt = [rng.randint(1, 2)] * rng.randint(0, 24) + rng.choices([1, 2], k=rng.randint(1, 6))
+    if poisonous:
+        prompt[rng.randrange(len(prompt))] = POISON
+    return simulation.submit(prompt, rng.randint(1, 18), seed=rng.randint(0, 2))
+
+
+def churn(simulation, rng, faults=()):
+    for _ in range(rng.randint(10, 150)):
+        roll = rng.random()
+        if roll < 0.2:
+            arrive(simulation, rng)
+        elif roll < 0.25 and simulation.submissions:
+            simulation.cancel(rng.randrange(len(simulation.submissions)))
+        elif roll < 0.3 and faults:
+            simulation.now += rng.choice([0, 100])
+            simulation.fault(rng.choice(faults), kv_intact=rng.random() < 0.7)
+        elif roll < 0.7 and len(simulation.results) < 4:
+            simulation.plan()
+        else:
+            simulation.commit()
+        simulation.audit()
+    simulation.finish()
+    simulation.check_answers()
+
+
+@thorough
+@given(seeds)
+def test_nothing_leaks_starves_or_is_written_while_shared(seed):
+    rng = random.Random(seed)
+    churn(random_simulation(rng), rng)
+
+
+@thorough
+@given(seeds)
+def test_no_fault_changes_an_answer(seed):
+    rng = random.Random(seed)
+    churn(random_simulation(rng), rng, list(FaultKind))
+
+
+@thorough
+@given(seeds)
+def test_faults_from_outside_fail_nobody(seed):
+    rng = random.Random(seed)
+    simulation = random_simulation(rng)
+    churn(simulation, rng, [FaultKind.OUTSIDE])
+    assert "fault" not in simulation.endings.values()
+
+
+@thorough
+@given(seeds, st.sampled_from([FaultKind.ERROR, FaultKind.DEATH, FaultKind.DEADLINE]))
+def test_a_poisonous_request_fails_alone_within_three_swaps(seed, kind):
+    rng = random.Random(seed)
+    simulation = random_simulation(rng)
+    count = rng.randint(1, 12)
+    culprit = rng.randrange(count)
+    for number in range(count):
+        arrive(simulation, rng, poisonous=number == culprit)
+
+    def trap():
+        poisoned = POISON in simulation.planner.in_flight[0].plan.tokens
+        if poisoned:
+            simulation.fault(kind, kv_intact=rng.random() < 0.7)
+        return poisoned
+
+    simulation.finish(trap)
+    simulation.check_answers()
+    assert [n for n, ending in simulation.endings.items() if ending == "fault"] == [culprit]
+    assert simulation.epoch <= 3
+
+
+@thorough
+@given(seeds)
+def test_steps_that_are_too_large_fail_nobody(seed):
+    rng = random.Random(seed)
+    simulation = random_simulation(rng)
+    for _ in range(rng.randint(1, 12)):
+        arrive(simulation, rng)
+
+    def trap():
+        too_large = len(simulation.planner.in_flight[0].plan.tokens) > 16
+        if too_large:
+            simulation.fault(FaultKind.OUT_OF_MEMORY)
+        return too_large
+
+    simulation.finish(trap)
+    simulation.check_answers()
+    assert "fault" not in simulation.endings.values()

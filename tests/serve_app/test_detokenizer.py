@@ -1,0 +1,37 @@
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+
+from serve_app.detokenizer import Detokenizer
+from tests.support.models import byte_tokenizer
+
+CODEC = byte_tokenizer()
+texts = st.text("abé語🙂 ", max_size=30)
+
+
+@given(texts, st.lists(st.text("ab語", min_size=1, max_size=4), max_size=3), st.booleans())
+def test_pieces_join_to_the_text_up_to_the_first_stop(text, stops, keep):
+    detokenizer, pieces = Detokenizer(CODEC, stops=stops, keep_stop=keep), []
+    for token in CODEC.encode(text).ids:
+        pieces.append(detokenizer.feed(token))
+        if detokenizer.stopped_by:
+            break
+    else:
+        pieces.append(detokenizer.flush())
+    hits = [(text.index(s) + len(s), text.index(s)) for s in stops if s in text]
+    end, start = min(hits, default=(len(text), len(text)))
+    assert "".join(pieces) == text[: end if keep else start]
+
+
+def test_half_a_character_is_never_sent():
+    detokenizer = Detokenizer(CODEC)
+    pieces = [detokenizer.feed(token) for token in CODEC.encode("a🙂").ids[:-1]]
+    assert "".join(pieces) + detokenizer.flush() == "a"
+
+
+def test_a_continuation_keeps_its_leading_space():
+    codec = Tokenizer(BPE({"▁one": 0, "▁two": 1}, []))
+    codec.decoder = decoders.Metaspace()
+    assert Detokenizer(codec, preceding=[0]).feed(1) == " two"
+    assert Detokenizer(codec).feed(1) == "two"

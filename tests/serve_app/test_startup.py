@@ -1,0 +1,73 @@
+"""Both ways in, from an installed wheel too, and start-ups that must fail plainly."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from serve_app.cluster import quiet_environment
+from tests.support.server import ROOT, Server, free_port, wait_for
+
+
+def failure(*flags, **options):
+    server = Server(*flags, **options)
+    assert server.process.wait(200) == 1
+    wait_for(lambda: not server.family(), 10)
+    assert "Traceback" not in server.log, server.log
+    return server.log[server.log.index("stillup: ") :]
+
+
+def test_a_missing_model(tmp_path):
+    assert "is not a folder" in failure(tmp_path / "absent")
+    assert "config.json" in failure(tmp_path)
+    assert "the hub didn't provide it" in failure("nobody/nothing", env={"HF_HUB_OFFLINE": "1"})
+
+
+def test_an_unsupported_architecture(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
+    assert "GPT2LMHeadModel is not supported" in failure(tmp_path)
+
+
+def test_a_busy_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Can't listen" in failure(tiny, port=taken.getsockname()[1])
+
+
+def test_too_little_memory(tiny):
+    assert "Too little memory" in failure(tiny, "--num-gpu-blocks-override", 10**9, "--no-standby")
+
+
+def test_serve_run_from_an_installed_wheel(tiny, tmp_path):
+    source, site, home = (tmp_path / name for name in ("source", "site", "home"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    pip = [sys.executable, "-m", "pip", "-q"]
+    subprocess.run(
+        [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source], check=True
+    )
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True
+    )
+    assert (site / "bin/stillup").exists()
+
+    config = yaml.safe_load((ROOT / "configs/cpu.yaml").read_text())
+    config["http_options"]["port"] = port = free_port()
+    config["applications"][0]["args"] |= {"model": str(tiny), "standby": False}
+    home.mkdir()
+    (home / "cpu.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("serve"), "run", "cpu.yaml"]
+    env = quiet_environment(home) | {"PYTHONPATH": str(site)}
+    with Server(command=command, port=port, env=env, cwd=home) as server:
+        assert len(server.stream(prompt="Hello", max_tokens=5).result()) == 5
+        server.process.kill()
+        wait_for(lambda: not server.family(), 60)
+
+
+@pytest.mark.parametrize("module", ["actors.scheduler", "actors.supervisor", "serve_app.ingress"])
+def test_these_start_without_torch(module):
+    code = f"import sys, {module}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

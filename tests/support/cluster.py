@@ -1,0 +1,112 @@
+"""A Ray cluster of several nodes on this host, each a `ray start` that can be killed whole."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from serve_app.cluster import quiet_environment
+from tests.support.server import ROOT, Api, free_port, marked_processes, wait_for
+
+_RANDOM_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+
+
+class Cluster:
+    def __init__(self):
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.home = Path(self._scratch.name)
+        self.address = f"127.0.0.1:{free_port()}"
+        self.env = (
+            os.environ
+            | quiet_environment(self.home)
+            | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+        )
+        # A node's death is noticed in 4 s, not 14.
+        self.env |= {
+            "RAY_health_check_period_ms": "1000",
+            "RAY_health_check_failure_threshold": "3",
+        }
+        self.api = Api(free_port())
+        self.nodes = []
+
+    def __enter__(self):
+        port = self.address.partition(":")[2]
+        self.add_node(
+            "--head",
+            f"--port={port}",
+            "--include-dashboard=false",
+            f"--temp-dir={self.home}",
+            cpus=0,
+        )
+        return self
+
+    def __exit__(self, *exception):
+        if exception[0]:
+            print(self.actor_logs()[-20000:])
+        for node in self.nodes:
+            self.kill(self.processes(node))
+        self._scratch.cleanup()
+
+    def add_node(self, *flags, cpus=1, gpus=0):
+        node = str(self.home / f"node-{len(self.nodes)}")
+        self.nodes.append(node)
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *_RANDOM_PORTS]
+        command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", "--object-store-memory=100000000"]
+        # NCCL takes two ranks on one GPU if they seem to be on different hosts.
+        env = self.env | {"TEST_NODE": node, "NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"}
+        with Path(node).open("w") as log:
+            subprocess.Popen(
+                [*command, *(flags or [f"--address={self.address}"])],
+                env=env,
+                stdout=log,
+                stderr=log,
+            )
+        wait_for(lambda: "--block" in Path(node).read_text())
+        return node
+
+    def processes(self, node):
+        return marked_processes("TEST_NODE", node)
+
+    def node_of(self, pid):
+        return psutil.Process(pid).environ()["TEST_NODE"]
+
+    def kill(self, processes):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def python(self, code):
+        """Run code in a driver, and return what it printed last."""
+        code = f"import ray; ray.init({self.address!r}, log_to_driver=False)\n{code}"
+        done = subprocess.run(
+            [sys.executable, "-c", code], env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr[-5000:]
+        return done.stdout.strip().rpartition("\n")[2]
+
+    def deploy(self, args, **deployment):
+        """Apply a config as `serve deploy` does, and wait. Returns the application's status."""
+        application = {"import_path": "serve_app:build_app", "args": args}
+        application["deployments"] = [{"name": "Stillup"} | deployment]
+        config = yaml.safe_dump(
+            {"applications": [application]}, default_flow_style=True, width=10**6
+        )
+        return self.python(f"""
+import time, yaml
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+serve.start("HeadOnly", {{"host": "127.0.0.1", "port": {self.api.port}}})
+serve.context._get_global_client().deploy_apps(ServeDeploySchema(**yaml.safe_load({config!r})))
+while (app := serve.status().applications["default"]).status not in ("RUNNING", "DEPLOY_FAILED"):
+    time.sleep(0.2)
+print(app.status.value, repr([app.message, *(d.message for d in app.deployments.values())]))
+""")
+
+    def actor_logs(self):
+        logs = sorted(self.home.glob("session_latest/logs/worker-*.err"), key=os.path.getmtime)
+        return "".join(path.read_text() for path in logs)

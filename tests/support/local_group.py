@@ -1,0 +1,62 @@
+"""Several ranks as plain processes over Gloo, driven by the planner, with no Ray."""
+
+import multiprocessing
+from array import array
+from collections import deque
+
+from contracts.requests import Submission
+from contracts.settings import parse_settings
+from contracts.steps import StepCost
+from execution.budget import plan_ranks
+from execution.devices import describe_device
+from execution.rank import Rank
+from execution.store import RankStore
+from modeling.collectives import Rendezvous, open_rendezvous
+from modeling.files import read_model_spec
+from scheduling.planner import Planner
+from scheduling.timing import StepClock
+
+BLOCKS = 64
+LOOPBACK = "127.0.0.1"
+
+
+def run_rank(setup, port, pipe):
+    store = RankStore(setup)
+    store.load_weights()
+    meeting = Rendezvous(LOOPBACK, port, LOOPBACK)
+    rank = Rank(setup, store.weights.handle, "torch", setup.settings.ranks, meeting)
+    rank.warm_up(store.allocate_pool(BLOCKS))
+    while True:
+        pipe.send(rank.runner.launch(pipe.recv()).wait())
+
+
+def generate_in_group(model, lanes, stages, prompts, count, samplings):
+    sizes = {"tensor_parallel_size": lanes, "pipeline_parallel_size": stages}
+    settings = parse_settings({"model": str(model), "max_num_batched_tokens": 32} | sizes)
+    devices = [describe_device("cpu")] * settings.ranks
+    planner = Planner(settings, BLOCKS, StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0))
+    for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
+        planner.roster.add(Submission(number, array("i", prompt), len(prompt) + count, sampling))
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    rendezvous, pipes, processes = open_rendezvous(LOOPBACK), [], []
+    for setup in plan_ranks(settings, read_model_spec(settings), devices):
+        ours, theirs = context.Pipe()
+        pipes.append(ours)
+        processes.append(context.Process(target=run_rank, args=(setup, rendezvous.port, theirs)))
+        processes[-1].start()
+        theirs.close()
+    answers, sent = [[] for _ in prompts], deque()
+    try:
+        while True:
+            while len(sent) <= stages and (step := planner.plan(0)):
+                sent.append([pipe.send(step.plan) for pipe in pipes])
+            if not sent:
+                return answers
+            sent.popleft()
+            for progress in planner.commit([pipe.recv() for pipe in pipes][-lanes]):
+                answers[progress.id].append(progress.token)
+    finally:
+        for process in processes:
+            process.kill()
