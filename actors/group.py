@@ -12,6 +12,7 @@ from actors.fencing import State
 from actors.memory import Memory
 from actors.worker import Worker
 from contracts.faults import Fault, FaultKind
+from contracts.status import ActorStatus
 from contracts.steps import StepCost
 from execution.budget import Footprint
 
@@ -36,6 +37,7 @@ class Group:
             for rank in range(placement.ranks)
         ]
         self.graphs = 0
+        self._backends: list[str] = []
         self._attaching: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None
 
@@ -43,6 +45,9 @@ class Group:
     def is_ready(self) -> bool:
         task = self._warming
         return bool(task and task.done() and not task.cancelled() and not task.exception())
+
+    def describe(self) -> list[ActorStatus]:
+        return self._memory.describe(self.workers, self._backends)
 
     def promote(self) -> None:
         for worker in self.workers:
@@ -101,13 +106,15 @@ class Group:
         if len(self.workers) > 1:
             rendezvous = await guarded(first.call("open_rendezvous"), self.workers)
 
-        async def attach(worker: Child, rank: int) -> None:
+        async def attach(worker: Child, rank: int) -> str:
             last_words = await worker.call("last_words")
             await memory.managers[rank].call("adopt", await worker.identity(), last_words)
-            what = memory.ranks[rank], memory.weights[rank], memory.backends[rank]
-            await worker.call("attach", *what, memory.ranks_beside(rank), rendezvous)
+            what = memory.ranks[rank], memory.weights[rank], memory.ladder.candidates[rank]
+            return await worker.call("attach", *what, memory.ranks_beside(rank), rendezvous)
 
-        await self._on_each(attach)
+        self._backends = await self._on_each(attach)
+        for rank, backend in enumerate(self._backends):
+            memory.ladder.settle(rank, backend)
 
     async def _warm_up(self) -> None:
         await self.attached()
@@ -123,18 +130,17 @@ class Group:
 
 def _diagnose(fault: Fault, names: list[str], findings: list[tuple[State, str]]) -> Fault:
     """A rank's death or stop shows in its peers as an error or a hang. Look past that."""
-    for name, (state, words) in zip(names, findings, strict=True):
+    for rank, (name, (state, words)) in enumerate(zip(names, findings, strict=True)):
         if words.startswith("Fatal Python error"):
             crash = next((s.name for text, s in _CRASHES.items() if text in words[:50]), "a signal")
-            return replace(
-                fault, kind=FaultKind.DEATH, cause=f"{name} died of {crash}", detail=words
-            )
+            cause = f"{name} died of {crash}"
+            return Fault(FaultKind.DEATH, cause, words, fault.unnoticed, rank, device_error=True)
         if state == "stopped":
             cause = f"{name} was stopped by a signal"
-            return replace(fault, kind=FaultKind.OUTSIDE, cause=cause, detail="")
+            return Fault(FaultKind.OUTSIDE, cause, "", fault.unnoticed, rank)
         if state == "dead":
             detail = "It left no traceback: it exited, or SIGKILL ended it (see the OOM killer)."
-            return replace(fault, kind=FaultKind.DEATH, cause=f"{name} died", detail=detail)
+            return Fault(FaultKind.DEATH, f"{name} died", detail, fault.unnoticed, rank)
     stacks = [
         f"{name}:\n{words}" for name, (_, words) in zip(names, findings, strict=True) if words
     ]

@@ -2,19 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from actors.base import log
 from actors.child import Child, call_all, spawn
 from actors.kv_manager import KVManager
 from actors.placement import Placement
-from attention.choice import choose_backend
 from contracts.engine import Capacity, RankSetup
 from contracts.hardware import GIB, RegionHandle
 from contracts.model import ModelSpec
 from contracts.settings import Settings
 from contracts.status import ActorStatus, Process
-from execution.budget import plan_ranks, weight_bytes
+from execution.budget import backends_for, plan_ranks, weight_bytes
+from scheduling.backends import BackendLadder
 
 
 class Memory:
@@ -27,7 +27,7 @@ class Memory:
             for rank in range(placement.ranks)
         ]
         self.ranks: list[RankSetup] = []
-        self.backends: list[str] = []
+        self.ladder = BackendLadder([])
         self.weights: list[RegionHandle] = []
         self.weight_sums: list[int] = []
         self.free_bytes: list[int] = []  # with the weights allocated, and no worker yet
@@ -39,8 +39,8 @@ class Memory:
         """Plan the ranks and allocate their weights, which workers can map before they load."""
         devices = await call_all(self.managers, "open", settings.device, predecessors)
         self.ranks = plan_ranks(settings, await model, devices)
-        self.backends = [choose_backend(device, settings.attention_backend) for device in devices]
-        for rank, backend in zip(self.ranks, self.backends, strict=True):
+        self.ladder = BackendLadder([backends_for(rank) for rank in self.ranks])
+        for rank, (backend, *_) in zip(self.ranks, self.ladder.candidates, strict=True):
             log.info(
                 f"Rank {rank.shard.rank} on {rank.device.label} ({rank.device.name}): loading "
                 f"{weight_bytes(rank) / GIB:.2f} GiB of {rank.dtype} weights; {backend} attention."
@@ -79,7 +79,9 @@ class Memory:
         nodes = [manager.process and manager.process.node_id for manager in self.managers]
         return nodes.count(nodes[rank])
 
-    def describe(self, children: list[Child]) -> list[ActorStatus]:
+    def describe(
+        self, children: list[Child], backends: Sequence[str | None] = ()
+    ) -> list[ActorStatus]:
         return [
             ActorStatus(
                 child.role,
@@ -87,8 +89,8 @@ class Memory:
                 child.process.node,
                 rank=setup.shard.rank,
                 device=setup.device.label,
-                attention=None if child.role == "kv_manager" else backend,
+                attention=backends[setup.shard.rank] if backends else None,
             )
-            for child, setup, backend in zip(children, self.ranks, self.backends, strict=False)
+            for child, setup in zip(children, self.ranks, strict=False)
             if child.process
         ]

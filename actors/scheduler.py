@@ -17,6 +17,7 @@ from contracts.requests import Progress, Submission
 from contracts.settings import Settings
 from contracts.status import Load
 from contracts.steps import StepCost, StepResult
+from scheduling.faults import Backend, Verdict
 from scheduling.planner import Planner, Step
 from scheduling.timing import StepClock
 
@@ -63,7 +64,7 @@ class Scheduler(Actor):
         for submission in submissions:
             self._planner.roster.add(submission)
         for request_id in cancellations:
-            self._planner.cancel(request_id)
+            self._send(self._planner.cancel(request_id))
         self._work_arrived.set()
 
     async def collect(self, received: int) -> tuple[int, list[Progress]]:
@@ -82,26 +83,32 @@ class Scheduler(Actor):
 
     # For the supervisor.
 
-    async def halt(self) -> array:
-        """Stop driving the group. Returns the blocks that the next one must verify."""
+    async def halt(self) -> None:
+        """Stop driving the group."""
         if self._workers:
             self._workers = []
             self._driving.cancel()
         while self._calls:
             for reply in self._calls.pop().replies:
                 abandon(reply)
+
+    async def sealed_blocks(self) -> array:
+        """Those that the next group must verify."""
         return array("i", set(self._planner.roster.sealed_blocks()))
 
-    async def resume(
-        self, epoch: int, workers: list[Any], fault: FaultKind, kv_intact: bool
-    ) -> list[str]:
-        """Go on with a new group. Returns what the fault policy did, in words."""
-        verdict, ended = self._planner.resume(epoch, fault, kv_intact, time.monotonic())
+    async def judge(self, fault: FaultKind, backend: Backend) -> Verdict:
+        await self.halt()
+        verdict, ended = self._planner.judge(fault, time.monotonic(), backend)
         self._send(ended)
+        return verdict
+
+    async def resume(self, epoch: int, workers: list[Any], kv_intact: bool) -> None:
+        """Go on with a new group."""
+        await self.halt()
+        self._send(self._planner.resume(epoch, kv_intact))
         self._workers, self._resumed_at = workers, None
         self._settled.clear()
         self._driving = asyncio.create_task(self._drive())
-        return verdict.actions
 
     async def await_settled(self) -> float:
         """Returns once the group has shown that it works, with the seconds since it first did."""

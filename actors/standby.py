@@ -8,6 +8,7 @@ from actors.group import Group
 from actors.journal import Journal
 from actors.memory import Memory
 from contracts.errors import StartupError
+from contracts.faults import Fault, FaultKind
 from scheduling.faults import backoff
 
 
@@ -25,6 +26,11 @@ class Reserve:
         group, self.group = self.stock(), None
         group.promote()
         return group
+
+    async def discard(self) -> None:
+        group, self.group = self.group, None
+        if group:
+            await group.fence(Fault(FaultKind.OUTSIDE, "it has the wrong backend"))
 
     async def maintain(self) -> None:
         """Runs until it is cancelled, or a KV manager is lost."""

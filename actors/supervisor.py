@@ -5,6 +5,8 @@ worker or of the scheduler ends only `_serve`.
 """
 
 import asyncio
+import contextlib
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +21,12 @@ from actors.scheduler import Scheduler
 from actors.standby import Reserve
 from actors.view import View
 from contracts.errors import StartupError
-from contracts.faults import FaultKind
+from contracts.faults import Fault, FaultKind
 from contracts.model import ModelSpec
 from contracts.settings import Settings
 from contracts.status import ActorStatus, Incident
 from execution.budget import plan_capacity
-from scheduling.faults import START_ATTEMPTS, backoff
+from scheduling.faults import START_ATTEMPTS, Backend, backoff
 
 
 class Supervisor(Actor):
@@ -42,7 +44,7 @@ class Supervisor(Actor):
         self._changed = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
         # What the next group has to recover from.
-        self._swap: tuple[FaultKind, Incident] | None = None
+        self._swap: tuple[Incident, list[str]] | None = None  # with what was done so far
         self._kv_lost = False
         self._failed_starts = 0  # since a group last served
 
@@ -97,7 +99,8 @@ class Supervisor(Actor):
         while True:
             try:
                 await guarded(self._serve(self._active), [self._scheduler, *self._active.workers])
-            except Down as down:
+            except (Down, StartupError) as error:
+                down = error if isinstance(error, Down) else Down("worker", None, fault_of(error))
                 if down.role == "kv_manager" or not self._view.epoch:
                     raise
                 await self._swap_after(down)
@@ -112,14 +115,12 @@ class Supervisor(Actor):
             scheduler.patience = self._settings.patience
         if self._swap:
             actions += await self._verify(group)
-        else:
-            await scheduler.call("halt")
-        kind, incident = self._swap or (FaultKind.OUTSIDE, None)
         workers = [worker.handle for worker in group.workers]
-        actions += await scheduler.call("resume", view.epoch + 1, workers, kind, not self._kv_lost)
-        self._swap, self._kv_lost, self._failed_starts = None, False, 0
-        if incident:
-            incident.action = ", ".join(actions)
+        await scheduler.call("resume", view.epoch + 1, workers, not self._kv_lost)
+        swap, self._swap, self._kv_lost, self._failed_starts = self._swap, None, False, 0
+        if swap:
+            incident, earlier = swap
+            incident.action = ", ".join(actions + earlier)
             log.info(f"Resumed in epoch {view.epoch + 1}: {incident.action}.")
         elif group.graphs:
             log.info(f"Captured {group.graphs} CUDA graphs.")
@@ -135,7 +136,7 @@ class Supervisor(Actor):
                 abandon(task)
 
     async def _verify(self, group: Group) -> list[str]:
-        damaged, kv_intact = await group.verify(await self._scheduler.call("halt"))
+        damaged, kv_intact = await group.verify(await self._scheduler.call("sealed_blocks"))
         self._kv_lost |= bool(damaged) or not kv_intact
         await asyncio.gather(*map(self._memory.reload_weights, damaged))
         if damaged:
@@ -147,25 +148,43 @@ class Supervisor(Actor):
 
     async def _await_settled(self) -> None:
         self._journal.resumed(await self._scheduler.call("await_settled"))
+        self._memory.ladder.confirm()
         self._publish(phase="serving", reason="")
 
     async def _swap_after(self, down: Down) -> None:
         self._publish(phase="swapping", reason=down.fault.cause)
         never_served = self._swap is not None
         fault = await self._active.fence(down.fault, diagnose=down.role != "scheduler")
-        kind = fault.kind
-        if down.role == "scheduler":
-            await self._replace_scheduler()
-            kind = FaultKind.OUTSIDE
-        elif self._swap:  # the steps in flight are still those of the earlier fault
-            kind = self._swap[0]
         self._failed_starts += never_served and fault.kind is FaultKind.ERROR
         if self._failed_starts >= START_ATTEMPTS:
             raise Down(down.role, down.rank, fault)
-        self._swap = kind, self._journal.record(fault, "swapping the group")
+        self._swap = self._journal.record(fault, "swapping the group"), []
+        if down.role == "scheduler":
+            await self._replace_scheduler()
+        elif self._view.scheduler:
+            with contextlib.suppress(Down):  # the next `_serve` finds the scheduler gone
+                self._swap[1].extend(await guarded(self._blame(fault), [self._scheduler]))
         await asyncio.sleep(backoff(self._failed_starts))
         self._active = self._reserve.take()
         self._publish()
+
+    async def _blame(self, fault: Fault) -> list[str]:
+        """Have the scheduler judge its requests, and change backends if they aren't the cause."""
+        ladder, rank = self._memory.ladder, fault.rank
+        backend: Backend = "fixed"
+        if fault.kind is not FaultKind.OUTSIDE and ladder.has_next(rank) and not ladder.on_trial:
+            erred = rank is not None and fault.device_error
+            worn_out = erred and ladder.count_device_error(rank or 0, time.monotonic())
+            backend = "changing" if worn_out else "changeable"
+        verdict = await self._scheduler.call("judge", fault.kind, backend)
+        changes = []
+        if verdict.blames_backend or backend == "changing":
+            changes = ladder.step_down(rank)
+        elif verdict.guilty and ladder.on_trial:
+            changes = ladder.restore()
+        if changes:
+            await self._reserve.discard()
+        return verdict.actions + changes
 
     async def _replace_scheduler(self) -> None:
         old = self._scheduler
@@ -208,8 +227,8 @@ class Supervisor(Actor):
             actors.append(ActorStatus("scheduler", scheduler.pid, scheduler.node))
         if view.phase in ("serving", "swapping"):
             actors += memory.describe(memory.managers)
-            actors += memory.describe(self._active.workers) if view.phase == "serving" else []
-            actors += memory.describe(standby.workers) if standby and standby.is_ready else []
+            actors += self._active.describe() if view.phase == "serving" else []
+            actors += standby.describe() if standby and standby.is_ready else []
         self._view = replace(
             view,
             version=view.version + 1,

@@ -54,20 +54,23 @@ class Worker(Actor):
         self,
         setup: RankSetup,
         weights: RegionHandle,
-        backend: str,
+        backends: list[str],
         ranks_on_node: int,
         rendezvous: tuple[str, int] | None,
-    ) -> None:
+    ) -> str:
+        """Returns the first of `backends` that works."""
+
         def attach() -> None:
             from execution.launcher import Launcher
             from execution.rank import Rank
             from modeling.collectives import Rendezvous
 
             meeting = Rendezvous(*rendezvous, this_process().node) if rendezvous else None
-            self._rank = Rank(setup, weights, backend, ranks_on_node, meeting)
+            self._rank = Rank(setup, weights, backends, ranks_on_node, meeting)
             self._launcher = Launcher(self._rank.runner, self._thread)
 
         await off_loop(attach, self._thread)
+        return self._rank.runner.backend
 
     async def measure(self, free_before: int) -> tuple[Footprint, StepCost]:
         return await off_loop(lambda: self._rank.measure(free_before), self._thread)

@@ -1,45 +1,135 @@
-"""Which backend a device gets. Pure, and free of torch."""
+"""Which backends suit a device, best first, and why the others don't. Pure, and free of torch."""
 
-from collections.abc import Callable
+import importlib.metadata
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from contracts.errors import StartupError
 from contracts.hardware import Device
 
+GATHERED_KEYS = 2**16  # copied out of the pool at a time, unless one request has more
+FLASHINFER_WORKSPACE_BYTES = 256 * 2**20
+
+# The distributions that matter to the choice.
+LIBRARIES = frozenset(
+    {"triton", "vllm", "vllm-flash-attn", "flash-attn", "flash-attn-4", "xformers"}
+    | {"flashinfer-python", "flashinfer-jit-cache"}
+)
+# vLLM's names, in its flag and in VLLM_ATTENTION_BACKEND.
+_VLLM_NAMES = {
+    "flash_attn": ["vllm-flash-attn", "flash-attn"],
+    "flashinfer": ["flashinfer"],
+    "triton_attn": ["triton"],
+    "torch_sdpa": ["torch"],
+}
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a backend is asked to run."""
+
+    device: Device
+    dtype: str
+    head_size: int
+    named: bool = False
+
+
+def _gpu(need: Need, least: tuple[int, int], *libraries: str) -> Iterator[str]:
+    device = need.device
+    if not device.is_gpu:
+        yield "needs a GPU"
+    if device.capability < least:
+        yield "needs compute capability {}.{}; this {} has {}.{}".format(
+            *least, device.name, *device.capability
+        )
+    if device.libraries.isdisjoint(libraries):
+        yield f"needs the package {' or '.join(libraries)}"
+
+
+def _sixteen_bit(need: Need, head_sizes: range | tuple[int, ...]) -> Iterator[str]:
+    if need.dtype == "float32":
+        yield "needs a 16-bit dtype"
+    if need.head_size not in head_sizes:
+        yield f"has no kernel for head size {need.head_size}"
+
+
+def _triton(need: Need) -> Iterator[str]:
+    yield from _gpu(need, (8, 0), "triton")
+    if need.head_size > 256:
+        yield f"has no kernel for head size {need.head_size}"
+
+
+def _vllm_flash_attn(need: Need) -> Iterator[str]:
+    yield from _gpu(need, (8, 0), "vllm", "vllm-flash-attn")
+    yield from _sixteen_bit(need, range(8, 257, 8))
+
+
+def _flash_attn(need: Need) -> Iterator[str]:
+    fourth = ["flash-attn-4"] if need.device.capability >= (9, 0) else []
+    yield from _gpu(need, (8, 0), *fourth, "flash-attn")
+    yield from _sixteen_bit(need, range(8, 257, 8))
+
+
+def _flashinfer(need: Need) -> Iterator[str]:
+    yield from _gpu(need, (7, 5), "flashinfer-python")
+    yield from _sixteen_bit(need, (64, 128, 256))
+    if not need.named and "flashinfer-jit-cache" not in need.device.libraries:
+        yield "compiles for a minute or more, so it needs naming, or flashinfer-jit-cache"
+
+
+def _xformers(need: Need) -> Iterator[str]:
+    yield from _gpu(need, (7, 0), "xformers")
+    if need.device.capability > (9, 0):
+        yield "has no kernel for GPUs after Hopper"
+    if need.head_size % 8:
+        yield f"has no kernel for head size {need.head_size}"
+
 
 @dataclass(frozen=True)
 class Candidate:
     path: str  # module:Class
-    refusal: Callable[[Device], str | None]
+    objections: Callable[[Need], Iterator[str]] = lambda need: iter(())
+
+    def refusal(self, need: Need) -> str | None:
+        return next(self.objections(need), None)
 
 
-def _needs_ampere(device: Device) -> str | None:
-    if not device.is_gpu:
-        return "needs a GPU"
-    if not device.ampere_or_later:
-        major, minor = device.capability
-        return f"needs compute capability 8.0; this {device.name} has {major}.{minor}"
-    return None
-
-
-# Fastest first.
+# Fastest first; docs/attention.md has the measurements.
 BACKENDS = {
-    "triton": Candidate("attention.triton_backend:TritonAttention", _needs_ampere),
-    "torch": Candidate("attention.torch_backend:TorchAttention", lambda device: None),
+    "triton": Candidate("attention.triton_backend:TritonAttention", _triton),
+    "vllm-flash-attn": Candidate(
+        "attention.vllm_flash_attn_backend:VllmFlashAttention", _vllm_flash_attn
+    ),
+    "flashinfer": Candidate("attention.flashinfer_backend:FlashInferAttention", _flashinfer),
+    "flash-attn": Candidate("attention.flash_attn_backend:FlashAttention", _flash_attn),
+    "xformers": Candidate("attention.xformers_backend:XFormersAttention", _xformers),
+    "torch": Candidate("attention.torch_backend:TorchAttention"),
 }
 
 
-def choose_backend(device: Device, named: str | None) -> str:
-    """A name in `BACKENDS`, or the user's own `module:Class`."""
-    usable = [name for name, backend in BACKENDS.items() if backend.refusal(device) is None]
-    if named is None:
-        return usable[0]
-    if ":" in named:
-        return named
-    name = named.lower()
-    if name in usable:
-        return name
-    reason = BACKENDS[name].refusal(device) if name in BACKENDS else "is not an attention backend"
-    raise StartupError(
-        f"{named} {reason}. Use {' or '.join(usable)}, or module:Class for your own."
-    )
+def refusals(need: Need) -> dict[str, str | None]:
+    return {name: candidate.refusal(need) for name, candidate in BACKENDS.items()}
+
+
+def choose_backends(device: Device, dtype: str, head_size: int, named: str | None) -> list[str]:
+    """The backends to try, in order. `named` lists the only ones that the user allows."""
+    reasons = refusals(Need(device, dtype, head_size, named=bool(named)))
+    usable = [name for name, reason in reasons.items() if reason is None]
+    if not named:
+        return usable
+    asked = [
+        name
+        for word in map(str.strip, named.split(","))
+        for name in ([word] if ":" in word else _VLLM_NAMES.get(word.lower(), [word.lower()]))
+    ]
+    unknown = [name for name in asked if ":" not in name and name not in BACKENDS]
+    chosen = [name for name in asked if ":" in name or name in usable]
+    if unknown or not chosen:
+        problems = [f"{name} is not an attention backend" for name in unknown]
+        problems = problems or [f"{name} {reasons[name]}" for name in asked]
+        raise StartupError(f"{'; '.join(problems)}. Use {' or '.join(usable)}.")
+    return chosen
+
+
+def installed_libraries() -> frozenset[str]:
+    return frozenset(name for name in LIBRARIES if any(importlib.metadata.distributions(name=name)))

@@ -1,7 +1,7 @@
 """What an attention backend is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -20,10 +20,12 @@ class AttentionSetup:
     head_size: int
     block_size: int
     dtype: torch.dtype
+    kv_dtype: torch.dtype  # the same, or FP8 that needs no scale
     device: torch.device
-    max_pieces: int
+    max_pieces: int  # padding included
     max_tokens: int
-    windowed: bool  # whether any layer has a sliding window
+    table_width: int
+    windows: frozenset[int]  # of the layers; 0 is none
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class AttentionBatch:
     rows: int  # of the query tensor; more than the pieces' tokens when padded for a CUDA graph
     host_tables: np.ndarray
     tables: Tensor  # the same on the device, at an address that never changes
+    graphed: bool = False  # whether a CUDA graph is captured or replayed with it
 
     @property
     def lengths(self) -> np.ndarray:
@@ -54,13 +57,22 @@ class AttentionBatch:
     def kind(self) -> StepKind:
         return "decode" if self.decodes == len(self.counts) else "mixed"
 
+    def padded(self) -> "AttentionBatch":
+        """With a made-up decode for each spare row, for libraries that can't leave rows out."""
+        if self.kind == "mixed" or self.rows == self.decodes:
+            return self
+        spare = (0, self.rows - self.decodes)
+        slots, counts = np.pad(self.slots, spare, "edge"), np.ones(self.rows, np.int32)
+        starts = np.pad(self.starts, spare)
+        return replace(self, slots=slots, starts=starts, counts=counts, decodes=self.rows)
+
 
 class AttentionBackend(ABC):
     """Causal attention over the paged pool. A plug-in subclasses this or an existing backend."""
 
     # The kinds of step in which `attend` may be captured in a CUDA graph. It must then launch the
     # same work for every step of that kind and row count, reading buffers that `prepare` refills.
-    graphs: ClassVar[tuple[StepKind, ...]] = ()
+    graphs: tuple[StepKind, ...] = ()
     # Step sizes at which `attend` turns to other kernels. Warm-up runs one of each.
     warm_up_rows: ClassVar[tuple[int, ...]] = ()
 

@@ -1,6 +1,8 @@
 """Importing a backend, and checking it on the real device before it serves."""
 
+import logging
 import pkgutil
+import traceback
 
 import numpy as np
 import torch
@@ -13,36 +15,47 @@ from contracts.errors import StartupError
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
 
+def first_working(names: list[str], setup: AttentionSetup) -> tuple[str, AttentionBackend]:
+    """The first backend that imports, compiles and gives the right numbers on this device."""
+    problems = []
+    for name in names:
+        try:
+            backend = load_backend(name, setup)
+            _check(backend)
+        except Exception as error:  # whatever a library may raise
+            reason = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+            problems.append(f"The attention backend {name} doesn't work here: {reason[:300]}.")
+        else:
+            for problem in problems:
+                logging.getLogger("stillup").warning(f"{problem} Using {name}.")
+            return name, backend
+    raise StartupError(f"{' '.join(problems)} Leave attention_backend unset, or use torch.")
+
+
 def load_backend(name: str, setup: AttentionSetup) -> AttentionBackend:
-    try:
-        backend = pkgutil.resolve_name(BACKENDS[name].path if name in BACKENDS else name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise StartupError(f"Can't import the attention backend {name}: {error}.") from None
+    backend = pkgutil.resolve_name(BACKENDS[name].path if name in BACKENDS else name)
     if not (isinstance(backend, type) and issubclass(backend, AttentionBackend)):
-        raise StartupError(f"{name} is not a subclass of attention.interface.AttentionBackend.")
+        raise TypeError("it is not a subclass of attention.interface.AttentionBackend")
     return backend(setup)
 
 
-def check_backend(name: str, backend: AttentionBackend, table_width: int, window: int) -> None:
+def _check(backend: AttentionBackend) -> None:
     """Compare a small decode and prefill with plain float32 arithmetic."""
     setup = backend.setup
-    length = min(40, table_width * setup.block_size)
+    length = min(40, setup.table_width * setup.block_size)
     count = min(length, setup.max_tokens, 9)
-    for pieces in ([(length - 1, 1)], [(length - count, count)]):
-        error = attention_error(backend, pieces, table_width, window)
-        if not error < _TOLERANCE[setup.dtype]:
-            raise StartupError(
-                f"The attention backend {name} computes wrong results on this device "
-                f"(relative error {error:.2g}). Choose another with attention_backend."
-            )
+    for window in setup.windows:
+        for pieces in ([(length - 1, 1)], [(length - count, count)]):
+            if not (error := attention_error(backend, pieces, window)) < _TOLERANCE[setup.dtype]:
+                raise ArithmeticError(f"its results are wrong (relative error {error:.2g})")
 
 
 def attention_error(
     backend: AttentionBackend,
     pieces: list[tuple[int, int]],  # (start, count), decodes first
-    table_width: int,
     window: int = 0,
     shared_blocks: int = 0,
+    padding: int = 0,  # rows, as for a CUDA graph
 ) -> float:
     """The largest relative error of a piece, on scattered blocks with NaN in unused places."""
     setup = backend.setup
@@ -50,7 +63,7 @@ def attention_error(
     starts, counts = np.array(pieces).T
     needs = -(-(starts + counts) // size)
     order = np.random.default_rng(0).permutation(needs.sum()) + 1
-    tables = np.zeros((len(pieces), table_width), np.int32)
+    tables = np.zeros((len(pieces), setup.table_width), np.int32)
     for table, blocks in zip(tables, np.split(order, needs.cumsum()[:-1]), strict=True):
         table[: len(blocks)] = blocks
     tables[:, :shared_blocks] = tables[0, :shared_blocks]
@@ -71,18 +84,22 @@ def attention_error(
     unused = torch.ones(flat.shape[1], dtype=torch.bool, device=device)
     unused[torch.cat(places)] = False
     flat[:, unused] = torch.nan
+    pool = pool.to(setup.kv_dtype)
+    flat = pool.float().flatten(1, 2)
     # Strided as in the model, where Q is the first part of a fused projection.
-    queries = random(counts.sum(), setup.heads + 2 * setup.kv_heads)[:, : setup.heads]
+    queries = random(counts.sum() + padding, setup.heads + 2 * setup.kv_heads)[:, : setup.heads]
 
     decodes = int((counts == 1).cumprod().sum())
     slots, on_device = np.arange(len(pieces)), torch.tensor(tables, device=device)
-    backend.prepare(AttentionBatch(slots, starts, counts, decodes, len(queries), tables, on_device))
+    backend.prepare(
+        AttentionBatch(slots, starts, counts, decodes, len(queries), tables, on_device, padding > 0)
+    )
     out = backend.attend(queries, pool[0], pool[1], window)
     errors = []
-    sizes = counts.tolist()
-    for q, got, own in zip(queries.split(sizes), out.split(sizes), places, strict=True):
-        expected = _dense_attention(q.float(), flat[0, own].float(), flat[1, own].float(), window)
-        errors.append((got - expected).norm() / expected.norm())
+    for first, count, own in zip(counts.cumsum() - counts, counts, places, strict=True):
+        rows = slice(first, first + count)
+        expected = _dense_attention(queries[rows].float(), flat[0, own], flat[1, own], window)
+        errors.append((out[rows] - expected).norm() / expected.norm())
     return torch.stack(errors).max().item()
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from attention.choice import GATHERED_KEYS
+from attention.gathering import gather
 from attention.interface import AttentionBackend, AttentionBatch
 from gpu_ops.transfer import upload
 
-_GATHERED_KEYS = 2**15  # for a group of decodes
 _MASK_ENTRIES = 2**24  # for a run of prefill queries
 
 
@@ -40,17 +41,16 @@ class TorchAttention(AttentionBackend):
         ]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        keys, values = keys.flatten(0, 1), values.flatten(0, 1)
         out = queries.new_empty(queries.shape)
         # [rows, KV heads, heads of a group, head size]
         q, o = (tensor.unflatten(1, (self.setup.kv_heads, -1)) for tensor in (queries, out))
         for group in self._decodes:
-            k, v = (_gather(pool, group.places).transpose(1, 2) for pool in (keys, values))
+            k, v = (gather(pool, group.places, q.dtype).transpose(1, 2) for pool in (keys, values))
             mask = _visible(group.behind, window)
             o[group.rows] = scaled_dot_product_attention(q[group.rows], k, v, mask)
         for chunk in self._chunks:
             rows = slice(chunk.row, chunk.row + len(chunk.places) - chunk.start)
-            k, v = _gather(keys, chunk.places), _gather(values, chunk.places)
+            k, v = (gather(pool, chunk.places, q.dtype) for pool in (keys, values))
             _prefill(q[rows], k, v, o[rows], window)
         return out
 
@@ -74,13 +74,9 @@ def _similar(lengths: np.ndarray) -> Iterator[np.ndarray]:
     while len(order):
         longest = lengths[order[0]]
         close = np.count_nonzero(lengths[order] >= longest // 2 - 64)
-        count = max(1, min(close, _GATHERED_KEYS // longest))
+        count = max(1, min(close, GATHERED_KEYS // longest))
         yield order[:count]
         order = order[count:]
-
-
-def _gather(pool: Tensor, places: Tensor) -> Tensor:
-    return pool.index_select(0, places.flatten()).unflatten(0, places.shape)
 
 
 def _visible(behind: Tensor, window: int) -> Tensor:

@@ -38,7 +38,9 @@ class TritonAttention(AttentionBackend):
         if setup.dtype.itemsize * setup.head_size > 256:
             return Tiling(max(32, group), 32, 4, 1), Tiling(group, 32, 4, 1)
         spans = Tiling(group, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(group, 32, 2, 3)
-        if self._chip.shared_bytes < 224 * 1024:
+        if setup.kv_dtype != setup.dtype:  # decoding takes registers and arithmetic
+            spans = Tiling(group, 64, 4, 3)
+        if self._chip.shared_bytes < 224 * 1024 or setup.kv_dtype != setup.dtype:
             return Tiling(max(64, group), 64, 4, 3), spans
         return Tiling(256, 64, 16, 5) if rows >= _MANY_ROWS else Tiling(128, 64, 8, 5), spans
 
@@ -50,7 +52,7 @@ class TritonAttention(AttentionBackend):
             target_spans=2 * processors // setup.kv_heads or 1,
             target_tiles=processors // setup.kv_heads or 1,
             min_span=64,
-            share_prefixes=not setup.windowed,
+            share_prefixes=not any(setup.windows),
         )
 
     def prepare(self, batch: AttentionBatch) -> None:

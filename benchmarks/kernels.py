@@ -3,6 +3,7 @@
 python -m benchmarks.kernels [BACKEND ...]
 """
 
+import dataclasses
 import statistics
 import sys
 
@@ -15,7 +16,7 @@ from gpu_ops.torch_ops import Linear, Norm
 from gpu_ops.triton_ops import TritonOps
 
 DEVICE, DTYPE = torch.device("cuda:0"), torch.bfloat16
-SETUP = AttentionSetup(32, 8, 128, 16, DTYPE, DEVICE, 256, 8192, False)
+SETUP = AttentionSetup(32, 8, 128, 16, DTYPE, DTYPE, DEVICE, 256, 8192, 2048, frozenset([0]))
 LAYERS = 4  # separate copies of the operands, so that none is found in the L2 cache
 PRODUCTS = {
     "qkv": (6144, 4096),
@@ -62,14 +63,17 @@ def attention_seconds(backend, pieces, shared_blocks=0):
     pools = random(LAYERS, 2, len(pieces) * width, 16, 8, 128)
     queries, decodes = random(counts.sum(), 48, 128)[:, :32], int((counts == 1).sum())
     slots, on_device = np.arange(len(pieces)), torch.tensor(tables, device=DEVICE)
-    backend.prepare(AttentionBatch(slots, starts, counts, decodes, len(queries), tables, on_device))
+    graphed = decodes == len(pieces) and "decode" in backend.graphs
+    batch = AttentionBatch(slots, starts, counts, decodes, len(queries), tables, on_device, graphed)
+    backend.prepare(batch)
+    pools = pools.to(backend.setup.kv_dtype)
     rounds = 4 if decodes else 1
 
     def layers():
         for keys, values in list(pools) * rounds:
             backend.attend(queries, keys, values, 0)
 
-    return seconds(layers, backend.step_kind in backend.graphs, 3) / LAYERS / rounds
+    return seconds(layers, graphed, 3) / LAYERS / rounds
 
 
 def kv_bytes(pieces):
@@ -114,6 +118,9 @@ def main(backends):
         for label, pieces in DECODES.items():
             time = attention_seconds(load_backend(name, SETUP), pieces)
             report(f"{name} decode {label}", time, kv_bytes(pieces))
+        eight_bit = load_backend(name, dataclasses.replace(SETUP, kv_dtype=torch.float8_e4m3fn))
+        time = attention_seconds(eight_bit, pieces := DECODES["64 x 1152"])
+        report(f"{name} decode 64 x 1152, FP8", time, kv_bytes(pieces) / 2)
         for label, pieces in PREFILLS.items():
             time = attention_seconds(load_backend(name, SETUP), pieces)
             report(f"{name} prefill {label}", time, operations=attention_operations(pieces))

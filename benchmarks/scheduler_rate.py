@@ -25,7 +25,6 @@ class InstantWorker:
 async def steps_a_second(workers, steps):
     from actors.child import spawn
     from actors.scheduler import Scheduler
-    from contracts.faults import FaultKind
     from contracts.requests import Submission
     from contracts.settings import Settings
     from contracts.steps import StepCost
@@ -33,7 +32,7 @@ async def steps_a_second(workers, steps):
     settings = Settings(model="none", tensor_parallel_size=len(workers), num_scheduler_steps=steps)
     scheduler = spawn(Scheduler, settings)
     await scheduler.configure.remote(10**6, StepCost(1e-4, 1e-9, 1e-15))
-    await scheduler.resume.remote(1, workers, FaultKind.OUTSIDE, True)
+    await scheduler.resume.remote(1, workers, True)
     requests = [Submission(n, array("i", [n] * 128), 10**6) for n in range(REQUESTS)]
     await scheduler.submit.remote(requests, [])
     received, _ = await scheduler.collect.remote(0)

@@ -6,6 +6,8 @@ from contracts.hardware import Device
 from contracts.model import ModelSpec, Shard
 from contracts.settings import Settings
 
+_KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+
 
 @dataclass(frozen=True, slots=True)
 class RankSetup:
@@ -16,6 +18,10 @@ class RankSetup:
     shard: Shard
     device: Device
     dtype: str
+
+    @property
+    def kv_dtype(self) -> str:
+        return _KV_DTYPES.get(self.settings.kv_cache_dtype, self.dtype)
 
     @property
     def context(self) -> int:

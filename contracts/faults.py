@@ -21,3 +21,5 @@ class Fault:
     cause: str  # one line
     detail: str = ""  # a traceback or a stack dump
     unnoticed: float = 0.0  # seconds from the fault until it was noticed, where that is known
+    rank: int | None = None  # where one is to blame
+    device_error: bool = False  # CUDA's, or a crash in native code

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8}
+DTYPE_BYTES |= {"float8_e4m3fn": 1, "float8_e5m2": 1}
 GIB = 2**30
 
 
@@ -16,6 +17,7 @@ class Device:
     free_bytes: int = 0  # before the engine took any
     uuid: str = ""
     label: str = "cpu"  # as its node numbers it, such as "cuda:2"
+    libraries: frozenset[str] = frozenset()  # the attention libraries installed on its node
 
     @property
     def is_gpu(self) -> bool:

@@ -2,12 +2,15 @@
 
 import difflib
 import json
+import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from contracts import vllm_flags
 from contracts.errors import StartupError
 
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
@@ -33,7 +36,7 @@ def _json(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, list | tuple) else [value]
 
 
 Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_size)]
@@ -45,7 +48,11 @@ class Settings(BaseModel):
     """What a user can set. A field's docstring is its help text."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
     )
 
     model: Annotated[str, Field(min_length=1)]
@@ -73,6 +80,8 @@ class Settings(BaseModel):
         "auto"
     )
     """`auto` is the checkpoint's 16-bit type, float16 before Ampere, and float32 on a CPU."""
+    quantization: Annotated[str, AnyCase] | None = None
+    """Quantized weights are not supported yet: start-up refuses this."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Makes the seeds given to requests that bring none repeat from run to run."""
 
@@ -83,7 +92,8 @@ class Settings(BaseModel):
     pipeline_parallel_size: Size = 1
     """Stages that the layers are dealt out to."""
     attention_backend: str | None = None
-    """A backend's name, or `module:Class` for your own. Default: the best for each GPU."""
+    """A backend's name, `module:Class` for your own, or several with commas to try in order.
+    Default: `VLLM_ATTENTION_BACKEND`, or the best for each GPU."""
     enforce_eager: bool = False
     """Use no CUDA graphs."""
 
@@ -91,6 +101,8 @@ class Settings(BaseModel):
     """The longest prompt plus answer, in tokens. Default: the model's, or what the pool holds."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.92
     """The share of each GPU's memory that the engine may use, its standby included."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase] = "auto"
+    """`auto` is the model's dtype. FP8 holds twice the tokens, on any device."""
     cpu_kv_cache_gib: Annotated[float, Field(gt=0)] = 2.0
     """The KV pool's size on a CPU."""
     num_gpu_blocks_override: Size | None = None
@@ -137,18 +149,32 @@ class Settings(BaseModel):
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Validate flags or YAML `args`. Dashes, underscores and letter case are alike in names."""
-    given = {str(name).replace("-", "_").lower(): value for name, value in values.items()}
+    given = {setting_name(name): value for name, value in values.items() if value is not None}
+    if backend := os.environ.get("VLLM_ATTENTION_BACKEND"):
+        given.setdefault("attention_backend", backend)
+    if idle := [name for name in given if name in vllm_flags.WITHOUT_EFFECT]:
+        print(f"These settings have no effect in Stillup: {', '.join(idle)}.", file=sys.stderr)
     try:
-        return Settings.model_validate({k: v for k, v in given.items() if v is not None})
+        return Settings.model_validate({k: v for k, v in given.items() if k not in idle})
     except ValidationError as error:
         raise StartupError(" ".join(map(_explain, error.errors()))) from None
+
+
+def setting_name(written: object) -> str:
+    return str(written).lstrip("-").replace("-", "_").lower()
+
+
+def explain_unknown(written: str, known: Iterable[str]) -> str:
+    if reason := vllm_flags.refusal(setting_name(written)):
+        return f"{written} is not supported. {reason}."
+    near = difflib.get_close_matches(written, known, n=1)
+    return f"Unknown setting {written}." + (f" Did you mean {near[0]}?" if near else "")
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
     name = problem["loc"][0]
     if problem["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(name, Settings.model_fields, n=1)
-        return f"Unknown setting {name}." + (f" Did you mean {near[0]}?" if near else "")
+        return explain_unknown(name, Settings.model_fields)
     if problem["type"] == "missing":
         return f"The setting {name} is required."
     return f"{name} can't be {problem['input']!r}: {problem['msg']}."

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from attention.choice import FLASHINFER_WORKSPACE_BYTES, GATHERED_KEYS, choose_backends
 from contracts.engine import Capacity, RankSetup
 from contracts.errors import StartupError
-from contracts.hardware import GIB, Device
+from contracts.hardware import DTYPE_BYTES, GIB, Device
 from contracts.model import ModelSpec
 from contracts.settings import Settings
 from kv.layout import PoolLayout
 from modeling.sharding import plan_shards
-from modeling.weights import weight_shapes, weight_table
+from modeling.weights import weight_shapes
 
 GRAPH_TOKENS = 1024  # larger steps keep the GPU busy for longer than launching them takes
 _GRAPH_BYTES = 192 * 2**20  # the driver's own, for all of a worker's graphs
+_IDLE_BYTES = 900 * 2**20
 _MARGIN_BYTES = 256 * 2**20
 _SMALLER = "Use more GPUs or a smaller model, or raise gpu_memory_utilization."
 
@@ -43,6 +45,8 @@ def plan_ranks(settings: Settings, model: ModelSpec, devices: Sequence[Device]) 
         RankSetup(settings, model, shard, device, dtype)
         for shard, device in zip(plan_shards(model, lanes, stage_bytes), devices, strict=True)
     ]
+    for rank in ranks:
+        backends_for(rank)
     plan_capacity(ranks, [Footprint()] * len(ranks))
     return ranks
 
@@ -60,12 +64,34 @@ def choose_dtype(asked: str, model: ModelSpec, devices: Sequence[Device]) -> str
 
 def pool_layout(rank: RankSetup) -> PoolLayout:
     layers, kv_heads = len(rank.shard.layers), len(rank.shard.kv_heads)
-    return PoolLayout(layers, rank.settings.block_size, kv_heads, rank.model.head_size, rank.dtype)
+    return PoolLayout(
+        layers, rank.settings.block_size, kv_heads, rank.model.head_size, rank.kv_dtype
+    )
 
 
 def weight_bytes(rank: RankSetup) -> int:
-    shapes = weight_shapes(weight_table(rank.model, rank.shard), rank.dtype)
-    return sum(shape.nbytes for shape in shapes.values())
+    return sum(shape.nbytes for shape in weight_shapes(rank).values())
+
+
+def backends_for(rank: RankSetup) -> list[str]:
+    named = rank.settings.attention_backend
+    return choose_backends(rank.device, rank.dtype, rank.model.head_size, named)
+
+
+def estimate_footprint(rank: RankSetup) -> Footprint:
+    """For planning. A real start measures it."""
+    model, settings = rank.model, rank.settings
+    token = 3 * len(rank.shard.inner) + 4 * model.hidden
+    elements = rank.step_tokens * token + settings.max_num_seqs * model.vocab
+    return Footprint(_IDLE_BYTES * (1 + settings.standby), elements * DTYPE_BYTES[rank.dtype])
+
+
+def _fallback_bytes(rank: RankSetup) -> int:
+    """Room for a later backend's workspace or gathered keys, which no probe has measured."""
+    if len(backends_for(rank)) == 1:
+        return 0
+    key_bytes = len(rank.shard.kv_heads) * rank.model.head_size * DTYPE_BYTES[rank.dtype]
+    return max(FLASHINFER_WORKSPACE_BYTES, 2 * key_bytes * max(GATHERED_KEYS, rank.context))
 
 
 def plan_capacity(ranks: Sequence[RankSetup], footprints: Sequence[Footprint]) -> Capacity:
@@ -90,7 +116,7 @@ def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
         usable = min(share, device.free_bytes) - _MARGIN_BYTES
         graphs = footprint.activations * min(GRAPH_TOKENS, rank.step_tokens) // rank.step_tokens
         graphs = 0 if settings.enforce_eager else (graphs + _GRAPH_BYTES) * (1 + settings.standby)
-        working = footprint.idle + graphs + footprint.activations
+        working = footprint.idle + graphs + footprint.activations + _fallback_bytes(rank)
     room = (usable - weights - working) // block_bytes - 1
     blocks = settings.num_gpu_blocks_override or room
     if not device.is_gpu and not settings.num_gpu_blocks_override:

@@ -6,22 +6,35 @@ import shutil
 import psutil
 import torch
 
+from attention.choice import installed_libraries
 from contracts.errors import StartupError
 from contracts.hardware import Device
 
 
-def describe_device(kind: str) -> Device:
-    """The CPU, or the first GPU that this process can see."""
+def describe_device(kind: str, index: int = 0) -> Device:
+    """The CPU, or a GPU that this process can see."""
     if kind == "cpu":
         memory = psutil.virtual_memory()
         return Device("cpu", total_bytes=memory.total, free_bytes=memory.available)
     if not torch.cuda.is_available():
         raise StartupError(_why_no_cuda())
-    gpu = torch.cuda.get_device_properties(0)
-    free, total = torch.cuda.mem_get_info()
-    number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    capability = (gpu.major, gpu.minor)
-    return Device("cuda", gpu.name, capability, total, free, f"GPU-{gpu.uuid}", f"cuda:{number}")
+    gpu = torch.cuda.get_device_properties(index)
+    require_kernels_for(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
+    free, total = torch.cuda.mem_get_info(index)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    label = f"cuda:{visible.split(',')[index] if visible else index}"
+    identity = f"GPU-{gpu.uuid}", label, installed_libraries()
+    return Device("cuda", gpu.name, (gpu.major, gpu.minor), total, free, *identity)
+
+
+def require_kernels_for(name: str, capability: tuple[int, int], built_for: list[str]) -> None:
+    """`built_for` has entries such as "sm_75"."""
+    oldest = min(int(entry.partition("_")[2].rstrip("af")) for entry in built_for)
+    if capability < divmod(oldest, 10):
+        raise StartupError(
+            f"torch {torch.__version__} has no kernels for this {name} (compute capability "
+            f"{capability[0]}.{capability[1]}). Install its CUDA 12.6 build and the cuda12 extra."
+        )
 
 
 def adopt_device(device: Device, ranks_on_node: int) -> torch.device:

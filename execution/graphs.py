@@ -24,9 +24,10 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def padded(self, kind: StepKind, tokens: int) -> int:
+    def rows_for(self, kind: StepKind, tokens: int) -> int | None:
+        """The size of the graph that holds a step, if one does."""
         size = graph_sizes(tokens)[-1]
-        return size if size >= tokens and (kind, size) in self._graphs else tokens
+        return size if size >= tokens and (kind, size) in self._graphs else None
 
     def run(self, kind: StepKind, rows: int, forward: Callable[[int], None]) -> None:
         if graph := self._graphs.get((kind, rows)):

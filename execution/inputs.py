@@ -27,13 +27,14 @@ class StepInputs:
         self._rows = torch.zeros(max_rows, 4, dtype=torch.int32, device=device)
         self.filled_blocks = np.empty(0, np.int32)
 
-    def load(self, plan: StepPlan, rows: int) -> AttentionBatch:
+    def load(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
         """Rows past the plan's tokens are padding, and write to the scratch block."""
+        rows, graphed = graph_rows or len(plan.tokens), graph_rows is not None
         if plan.new_blocks:
             self._extend_tables(np.asarray(plan.new_blocks).reshape(-1, 3))
         slots, starts, counts = map(np.asarray, (plan.slots, plan.starts, plan.counts))
         batch = AttentionBatch(
-            slots, starts, counts, plan.decodes, rows, self._host_tables, self._tables
+            slots, starts, counts, plan.decodes, rows, self._host_tables, self._tables, graphed
         )
         tokens, owners = np.asarray(plan.tokens), np.repeat(slots, counts)
         positions = np.repeat(starts - batch.first_rows, counts) + np.arange(len(tokens))

@@ -12,6 +12,7 @@ from execution.runner import Launch, Runner
 Outcome = list[StepResult] | Fault
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+_DEVICE_ERRORS = ("CUDA error", "[CUDA]", "CUDA_ERROR", "cudaError")
 
 
 class Launcher:
@@ -59,5 +60,6 @@ class Launcher:
             sign in summary for sign in _OUT_OF_MEMORY
         )
         kind = FaultKind.OUT_OF_MEMORY if short else FaultKind.ERROR
+        on_device = not short and any(sign in summary for sign in _DEVICE_ERRORS)
         detail = "".join(traceback.format_exception(error))
-        return Fault(kind, f"worker {rank} raised {summary}", detail)
+        return Fault(kind, f"worker {rank} raised {summary}", detail, 0.0, rank, on_device)

@@ -23,7 +23,7 @@ class Rank:
         self,
         setup: RankSetup,
         weights: RegionHandle,
-        backend: str,
+        backends: list[str],
         ranks_on_node: int = 1,
         rendezvous: Rendezvous | None = None,
     ) -> None:
@@ -32,7 +32,7 @@ class Rank:
         if rendezvous:
             group.join(rendezvous, self._device)
         self._weights = Region.map(weights, self._device)
-        self.runner = Runner(setup, self._weights.tensors, backend, group, self._device)
+        self.runner = Runner(setup, self._weights.tensors, backends, group, self._device)
         warmup.load_kernels(self.runner)
         torch.cuda.empty_cache()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attention.interface import AttentionBatch, AttentionSetup, StepKind
-from attention.loading import check_backend, load_backend
+from attention.loading import first_working
 from contracts.engine import RankSetup
 from contracts.steps import StepPlan, StepResult
 from execution.budget import pool_layout
@@ -52,7 +52,7 @@ class Runner:
         self,
         setup: RankSetup,
         weights: dict[str, Tensor],
-        backend: str,
+        backends: list[str],
         group: Collectives,
         device: torch.device,
     ) -> None:
@@ -66,10 +66,20 @@ class Runner:
         self._inputs = StepInputs(setup, max_rows, device)
         dtype = getattr(torch, setup.dtype)
         self._hidden = torch.zeros(max_rows, model.hidden, dtype=dtype, device=device)
-        shape = len(shard.heads), len(shard.kv_heads), model.head_size, settings.block_size
-        limits = settings.max_num_seqs, max_rows, any(model.windows)
-        self.attention = load_backend(backend, AttentionSetup(*shape, dtype, device, *limits))
-        check_backend(backend, self.attention, self._inputs.table_width, max(model.windows))
+        attention = AttentionSetup(
+            heads=len(shard.heads),
+            kv_heads=len(shard.kv_heads),
+            head_size=model.head_size,
+            block_size=settings.block_size,
+            dtype=dtype,
+            kv_dtype=getattr(torch, setup.kv_dtype),
+            device=device,
+            max_pieces=max(settings.max_num_seqs, graph_sizes(settings.max_num_seqs)[-1]),
+            max_tokens=max_rows,
+            table_width=self._inputs.table_width,
+            windows=frozenset(model.windows[layer] for layer in shard.layers),
+        )
+        self.backend, self.attention = first_working(backends, attention)
         # Until the real pool exists, steps run on a pool of the scratch block alone.
         scratch = {
             name: torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=device)
@@ -92,7 +102,7 @@ class Runner:
         for slot, sampling in plan.arrivals:
             self._sampler.seat(slot, sampling)
         kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
-        batch = self.stage(plan, self.graphs.padded(kind, tokens))
+        batch = self.stage(plan, self.graphs.rows_for(kind, tokens))
         if not shard.first_stage:
             self._group.receive(self._hidden[:tokens])
         self.graphs.run(self.attention.step_kind, batch.rows, self.run_layers)
@@ -106,8 +116,8 @@ class Runner:
         last_rows = (np.cumsum(batch.counts) - 1)[plan.sampled]
         return self._decoder.logits(self._hidden.index_select(0, upload(last_rows, self.device)))
 
-    def stage(self, plan: StepPlan, rows: int) -> AttentionBatch:
-        batch = self._inputs.load(plan, rows)
+    def stage(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
+        batch = self._inputs.load(plan, graph_rows)
         self.attention.prepare(batch)
         return batch
 

@@ -8,7 +8,7 @@ from execution.budget import pool_layout
 from execution.integrity import weights_checksum
 from execution.regions import Region
 from gpu_ops.selection import ops_for
-from modeling.checkpoint import fill_randomly, load_checkpoint
+from modeling.checkpoint import fill_randomly, load_checkpoint, load_kv_scales
 from modeling.files import model_folder
 from modeling.weights import weight_shapes, weight_table
 
@@ -18,15 +18,19 @@ class RankStore:
         self._setup = setup
         self._device = torch.device(setup.device.kind)
         self._table = weight_table(setup.model, setup.shard)
-        self.weights = Region.allocate(weight_shapes(self._table, setup.dtype), self._device)
+        self.weights = Region.allocate(weight_shapes(setup), self._device)
 
     def load_weights(self) -> int:
         """Fill the weights, or refill them in place. Returns their checksum."""
-        settings = self._setup.settings
-        if settings.load_format == "dummy":
-            fill_randomly(self._table, self.weights.tensors)
+        setup, tensors = self._setup, self.weights.tensors
+        dummy = setup.settings.load_format == "dummy"
+        folder = None if dummy else model_folder(setup.settings, weights=True)
+        if folder:
+            load_checkpoint(folder, self._table, tensors)
         else:
-            load_checkpoint(model_folder(settings, weights=True), self._table, self.weights.tensors)
+            fill_randomly(self._table, tensors)
+        if setup.kv_dtype != setup.dtype:
+            load_kv_scales(folder, setup.shard, tensors)
         checksum = weights_checksum(self.weights, ops_for(self._setup.device))
         torch.cuda.empty_cache()
         return checksum

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from attention.choice import GATHERED_KEYS
 from attention.interface import StepKind
 from contracts.requests import Sampling
 from contracts.steps import StepCost, StepPlan
@@ -48,6 +49,9 @@ def run_largest_step(runner: Runner) -> None:
     """The most tokens and the most logits, with a piece at the end of the context."""
     setup = runner.setup
     pieces = _filling(runner, setup.step_tokens, decodes=setup.settings.max_num_seqs)
+    # Deep enough in all for backends that gather keys to gather their most.
+    depth = -(-GATHERED_KEYS // len(pieces))
+    pieces = [(min(depth, setup.context - count), count) for _, count in pieces]
     pieces[0] = (setup.context - pieces[0][1], pieces[0][1])
     runner.launch(made_up_plan(pieces)).wait()
 

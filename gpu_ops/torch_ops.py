@@ -49,8 +49,13 @@ class TorchOps:
         keys: Tensor,
         values: Tensor,
         qk_norms: tuple[Norm, Norm] | None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
-        """Apply RoPE, write K and V to the pool, and return Q as [tokens, heads, head size]."""
+        """Apply RoPE, write K and V to the pool, and return Q as [tokens, heads, head size].
+
+        K and V are stored divided by their scales, and Q is multiplied by K's, so attention needs
+        to know of neither. The caller multiplies its result by V's.
+        """
         kv_heads, size = keys.shape[2:]
         heads = qkv.unflatten(1, (-1, size))
         qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
@@ -59,10 +64,16 @@ class TorchOps:
             qk = torch.cat([self.normalize(q, qk_norms[0]), self.normalize(k, qk_norms[1])], 1)
         cos, sin = rotations[:, None].unbind(-1)
         low, high = qk.chunk(2, dim=-1)
-        qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
-        keys.flatten(0, 1)[places] = qk[:, -kv_heads:]
-        values.flatten(0, 1)[places] = v
-        return qk[:, :-kv_heads]
+        qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+        if kv_scales is not None:
+            q.unflatten(1, (kv_heads, -1)).mul_(kv_scales[0, :, None, None])
+            largest = torch.finfo(keys.dtype).max
+            k = (k / kv_scales[0, :, None]).clamp_(-largest, largest)
+            v = (v / kv_scales[1, :, None]).clamp_(-largest, largest)
+        for pool, new in ((keys, k), (values, v)):  # as bytes, since not every device indexes FP8
+            pool.flatten(0, 1).view(torch.uint8)[places] = new.to(pool.dtype).view(torch.uint8)
+        return q.to(qkv.dtype)
 
     def logit_floors(self, logits: Tensor, filters: Tensor) -> Tensor:
         """The least logit of each row that passes its (temperature, top-k, top-p, min-p)."""

@@ -12,10 +12,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from contracts.errors import StartupError
+from contracts.model import Shard
 from modeling.files import read_json
 from modeling.weights import Cut, WeightTable
 
 _READERS = 4
+_KV_SCALES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
 
 Target = tuple[Cut, torch.Tensor]
 
@@ -29,6 +31,21 @@ def load_checkpoint(folder: Path, table: WeightTable, weights: dict[str, torch.T
         by_file[file_of[cut.name]].append((cut, target))
     with ThreadPoolExecutor(_READERS) as readers:
         list(readers.map(_read_file, by_file.keys(), by_file.values()))
+
+
+def load_kv_scales(folder: Path | None, shard: Shard, weights: dict[str, torch.Tensor]) -> None:
+    """For an FP8 pool: the checkpoint's scales for K and V, or else 1."""
+    file_of = _locate_tensors(folder) if folder else {}
+    for layer in shard.layers:
+        for kind, target in zip("kv", weights[f"{layer}.kv_scales"], strict=True):
+            target.fill_(1)
+            names = (f"model.layers.{layer}.self_attn.{alias.format(kind)}" for alias in _KV_SCALES)
+            if name := next((name for name in names if name in file_of), None):
+                with _open(file_of[name]) as file:
+                    scales = file.get_tensor(name).flatten()
+                if not (scales.isfinite() & (scales > 0)).all():
+                    raise StartupError(f"{name} in {file_of[name]} is not a positive scale.")
+                target.copy_(scales[list(shard.kv_heads)] if len(scales) > 1 else scales)
 
 
 def fill_randomly(table: WeightTable, weights: dict[str, torch.Tensor]) -> None:

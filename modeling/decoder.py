@@ -23,6 +23,7 @@ class Layer:
         self.qk_norms = (norm("q_norm"), norm("k_norm")) if model.qk_norm else None
         self.qkv, self.out = linear("qkv"), linear("out")
         self.gate_up, self.down = linear("gate_up"), linear("down")
+        self.kv_scales = weights.get(f"{index}.kv_scales")  # [2, KV heads], for an FP8 pool
         self.window = model.windows[index]
 
 
@@ -65,8 +66,12 @@ class Decoder:
         rotations = torch.view_as_real(turns)  # [tokens, head size / 2, (cos, sin)]
         for layer, (keys, values) in zip(self._layers, pages, strict=True):
             qkv = ops.project(hidden, layer.qkv, layer.attention_norm)
-            queries = ops.rotate_and_store(qkv, rotations, places, keys, values, layer.qk_norms)
+            queries = ops.rotate_and_store(
+                qkv, rotations, places, keys, values, layer.qk_norms, layer.kv_scales
+            )
             attended = attention.attend(queries, keys, values, layer.window)
+            if layer.kv_scales is not None:
+                attended.unflatten(1, (keys.shape[2], -1)).mul_(layer.kv_scales[1, :, None, None])
             self._add_projection(hidden, attended.flatten(1), layer.out)
             inner = ops.project_gated(hidden, layer.gate_up, layer.mlp_norm)
             self._add_projection(hidden, inner, layer.down)

@@ -42,8 +42,10 @@ def read_config(settings: Settings) -> dict[str, Any]:
     """`config.json` with the user's overrides. Quick: it imports no transformers."""
     config = read_json(model_folder(settings) / "config.json") | settings.hf_overrides
     architectures.require_supported(config.get("architectures"))
-    if method := config.get("quantization_config", {}).get("quant_method"):
-        raise StartupError(f"Quantized checkpoints ({method}) are not supported.")
+    quantization = config.get("quantization_config") or {}
+    only_kv = quantization.get("kv_cache_scheme") and not quantization.get("config_groups")
+    if method := settings.quantization or (not only_kv and quantization.get("quant_method")):
+        raise StartupError(f"Quantized weights ({method}) are not supported. Use 16-bit ones.")
     return config
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from contracts.engine import RankSetup
 from contracts.hardware import TensorShape
 from contracts.model import ModelSpec, Shard
 
@@ -40,11 +41,15 @@ def weight_table(model: ModelSpec, shard: Shard) -> WeightTable:
     return table
 
 
-def weight_shapes(table: WeightTable, dtype: str) -> dict[str, TensorShape]:
-    return {
-        name: TensorShape((sum(cut.shape[0] for cut in cuts), *cuts[0].shape[1:]), dtype)
-        for name, cuts in table.items()
+def weight_shapes(rank: RankSetup) -> dict[str, TensorShape]:
+    shapes = {
+        name: TensorShape((sum(cut.shape[0] for cut in cuts), *cuts[0].shape[1:]), rank.dtype)
+        for name, cuts in weight_table(rank.model, rank.shard).items()
     }
+    if rank.kv_dtype != rank.dtype:
+        scales = TensorShape((2, len(rank.shard.kv_heads)), "float32")
+        shapes |= {f"{layer}.kv_scales": scales for layer in rank.shard.layers}
+    return shapes
 
 
 def _layer(model: ModelSpec, shard: Shard, layer: int) -> WeightTable:

@@ -1,7 +1,8 @@
 """Whom a fault is blamed on, and what changes after it. A pure state machine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from contracts.faults import FaultKind
 from scheduling.request import Request, Seat
@@ -12,12 +13,16 @@ START_ATTEMPTS = 3  # failed starts in a row before the engine calls itself fail
 _BUDGET_SECONDS = 60.0
 _LONGEST_BACKOFF = 30.0
 
+# Whether the attention backend could be changed after this fault, or is being changed anyway.
+Backend = Literal["fixed", "changeable", "changing"]
+
 
 @dataclass(frozen=True)
 class Verdict:
-    guilty: list[Request]
-    suspects: int
+    guilty: bool = False
+    suspects: int = 0
     shrunk: bool = False
+    blames_backend: bool = False
 
     @property
     def actions(self) -> list[str]:
@@ -33,12 +38,17 @@ class Verdict:
 class FaultPolicy:
     """Each request in flight at a fault gets a strike, forgiven when it gets past that work.
 
-    With two strikes it is a suspect and runs alone. If it faults alone, it is guilty.
+    With two strikes it is a suspect and runs alone. If it faults alone it is guilty, unless the
+    next suspect faults alone too: then the backend is blamed, if there is another.
     """
 
     def __init__(self, token_budget: int) -> None:
         self._full_budget = self._budget = token_budget
         self._budget_until = 0.0
+        self.on_trial: set[Request] = set()  # those with strikes
+        self.remanded: Request | None = None  # faulted alone, and awaits the next suspect's fate
+        self.convicted: list[Request] = []  # for the planner to end
+        self._last_faulted_alone = False
         self.misses = 0  # deadlines missed by work that is still on trial
 
     def token_budget(self, now: float) -> int:
@@ -46,7 +56,9 @@ class FaultPolicy:
             self._set_budget(2 * self._budget, now)
         return self._budget
 
-    def judge(self, kind: FaultKind, in_flight: Iterable[Seat], tokens: int, now: float) -> Verdict:
+    def judge(
+        self, kind: FaultKind, in_flight: Iterable[Seat], tokens: int, now: float, backend: Backend
+    ) -> Verdict:
         """`tokens` is the size of the largest step in flight."""
         seats = [] if kind is FaultKind.OUTSIDE else list(in_flight)
         too_large = kind is FaultKind.OUT_OF_MEMORY and tokens > SMALLEST_BUDGET
@@ -55,12 +67,45 @@ class FaultPolicy:
         if kind is FaultKind.DEADLINE and seats:
             self.misses += 1
         if len(seats) == 1 and is_suspect(seats[0].request) and not too_large:
-            return Verdict([seats[0].request], 0)
+            return self._judge_alone(seats[0].request, backend)
         for seat in seats:
             if not seat.request.strikes:
                 seat.request.trial_end = seat.planned
             seat.request.strikes += 1
-        return Verdict([], sum(is_suspect(seat.request) for seat in seats), too_large)
+            self.on_trial.add(seat.request)
+        return Verdict(suspects=sum(is_suspect(seat.request) for seat in seats), shrunk=too_large)
+
+    def review(self, is_open: Callable[[Request], bool], after_commit: bool) -> None:
+        """Forgive those who got past their work, and forget those who left."""
+        self._last_faulted_alone &= not after_commit
+        for request in list(self.on_trial):
+            if not is_open(request) or (
+                request.seat and request.seat.computed >= request.trial_end
+            ):
+                request.strikes = 0
+                self.on_trial.remove(request)
+        if self.remanded and (after_commit or not self._other_suspects(self.remanded)):
+            self.convicted.append(self.remanded)
+            self.remanded = None
+        if not self.on_trial:
+            self.misses = 0
+
+    def _judge_alone(self, request: Request, backend: Backend) -> Verdict:
+        twice = backend == "changeable" and self._last_faulted_alone
+        if twice or backend == "changing":
+            self.remanded, self._last_faulted_alone = None, False
+            return Verdict(blames_backend=True)
+        self._last_faulted_alone = True
+        if backend == "changeable" and self._other_suspects(request):
+            self.remanded = request
+            return Verdict()
+        self.convicted.append(request)
+        return Verdict(guilty=True)
+
+    def _other_suspects(self, request: Request) -> bool:
+        return any(
+            other is not request and other.seat and is_suspect(other) for other in self.on_trial
+        )
 
     def _set_budget(self, tokens: int, now: float) -> None:
         self._budget = min(tokens, self._full_budget)

@@ -8,7 +8,7 @@ from contracts.faults import FaultKind
 from contracts.requests import Finish, Progress
 from contracts.settings import Settings
 from contracts.steps import LAST_SAMPLED, StepCost, StepPlan, StepResult
-from scheduling.faults import FaultPolicy, Verdict, is_suspect
+from scheduling.faults import Backend, FaultPolicy, Verdict, is_suspect
 from scheduling.request import Request, Seat
 from scheduling.roster import Roster
 from scheduling.timing import STEP_SECONDS, StepClock
@@ -39,7 +39,6 @@ class Planner:
         )
         self.policy = FaultPolicy(settings.max_num_batched_tokens)
         self.in_flight: deque[Step] = deque()
-        self._on_trial: set[Request] = set()  # those with strikes
         self._epoch = self._sequence = 0
 
     def plan(self, now: float) -> Step | None:
@@ -81,47 +80,45 @@ class Planner:
             for piece, token in zip(plan.sampled, result.tokens, strict=True)
             if (seat := step.seats[piece]).request.seat is seat
         ]
-        if self._on_trial:
-            self._forgive()
-        return progress
+        return progress + self._review(after_commit=True)
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int) -> list[Progress]:
         self.roster.remove(request_id)
-        self._forgive()
+        return self._review()
 
-    def resume(
-        self, epoch: int, fault: FaultKind, kv_intact: bool, now: float
+    def judge(
+        self, fault: FaultKind, now: float, backend: Backend
     ) -> tuple[Verdict, list[Progress]]:
-        """Start again from the last commit, on a new group."""
+        """Give up the steps in flight, and decide whom to blame."""
         seats = {seat: None for step in self.in_flight for seat in step.seats}
         tokens = max((len(step.plan.tokens) for step in self.in_flight), default=0)
-        verdict = self.policy.judge(fault, seats, tokens, now)
-        self._on_trial.update(seat.request for seat in seats if seat.request.strikes)
-        ended = [self._end(request, None, "fault") for request in verdict.guilty]
+        self.in_flight.clear()
+        return self.policy.judge(fault, seats, tokens, now, backend), self._review()
+
+    def resume(self, epoch: int, kv_intact: bool) -> list[Progress]:
+        """Start again from the last commit, on a new group."""
         self.in_flight.clear()
         self._epoch, self._sequence = epoch, 0
         self.roster.rewind(kv_intact)
-        self._forgive()
-        return verdict, ended
+        return self._review()
 
     @property
     def isolating(self) -> bool:
         return self._running_suspect() is not None
 
     def _running_suspect(self) -> Seat | None:
-        if not self._on_trial:
+        if not self.policy.on_trial:
             return None
-        return next((s for s in self.roster.running.values() if is_suspect(s.request)), None)
+        seats, remanded = self.roster.running.values(), self.policy.remanded
+        return next((s for s in seats if is_suspect(s.request) and s.request is not remanded), None)
 
-    def _forgive(self) -> None:
-        for request in list(self._on_trial):
-            seat = request.seat
-            passed = seat and seat.computed >= request.trial_end
-            if passed or not (seat or request.submission.id in self.roster.waiting):
-                request.strikes = 0
-                self._on_trial.remove(request)
-        if not self._on_trial:
-            self.policy.misses = 0
+    def _review(self, after_commit: bool = False) -> list[Progress]:
+        policy, is_open = self.policy, self.roster.is_open
+        policy.review(is_open, after_commit)
+        if not policy.convicted:
+            return []
+        guilty, policy.convicted = policy.convicted, []
+        return [self._end(r, None, "fault") for r in guilty if is_open(r)] + self._review()
 
     def _plan_decodes(self, step: Step, seats: list[Seat], budget: int) -> None:
         stages, block_size = self._settings.pipeline_parallel_size, self._settings.block_size
@@ -130,7 +127,7 @@ class Planner:
         for seat in seats:
             request, position = seat.request, seat.planned
             unplanned = len(request.tokens) - position
-            if unplanned > 1 or request.seat is not seat:
+            if unplanned > 1 or request.seat is not seat or request is self.policy.remanded:
                 continue
             # Only a lone stage has the sampled token where the next step needs it.
             if unplanned < 1 and (stages > 1 or position + 1 >= request.submission.max_length):
@@ -165,6 +162,8 @@ class Planner:
 
     def _plan_chunk(self, step: Step, seat: Seat, budget: int) -> bool:
         """Add as much of a prompt as fits. True if that was all of it."""
+        if seat.request is self.policy.remanded:
+            return True
         plan = step.plan
         seconds_left = STEP_SECONDS - self.clock.predict(len(plan.tokens), step.pairs)
         in_time = self.clock.tokens_within(seconds_left, seat.planned)

@@ -24,6 +24,9 @@ class Roster:
     def add(self, submission: Submission) -> None:
         self.waiting[submission.id] = Request(submission, self._block_size)
 
+    def is_open(self, request: Request) -> bool:
+        return request.seat is not None or request.submission.id in self.waiting
+
     def remove(self, request_id: int) -> None:
         if seat := self.running.get(request_id):
             self._vacate(seat)

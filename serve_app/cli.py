@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from contracts.errors import StartupError
 from contracts.settings import parse_settings
-from serve_app.flags import Parser, add_settings, given_settings
+from serve_app.flags import Parser, given_settings
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    commands = {"serve": _serve}
+    commands = {"serve": _serve, "plan": _plan}
     top = argparse.ArgumentParser(
         prog="stillup", description="An LLM inference server whose streams survive faults."
     )
@@ -25,8 +25,9 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def serve_parser() -> Parser:
-    parser = Parser(prog="stillup serve", description="Serve a model with OpenAI's interface.")
+def engine_parser(command: str, description: str) -> Parser:
+    """`serve` and `plan` take the same flags, so that one launch line suits both."""
+    parser = Parser(f"stillup {command}", description)
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
     parser.add_argument("--port", type=int, default=8000, help="Default: %(default)s.")
     parser.add_argument(
@@ -34,13 +35,30 @@ def serve_parser() -> Parser:
         default=os.environ.get("RAY_ADDRESS"),
         help="The cluster to join. Default: RAY_ADDRESS, or a private Ray on this host.",
     )
-    add_settings(parser)
+    parser.add_settings()
     return parser
 
 
 def _serve(words: Sequence[str]) -> None:
     from serve_app.launch import serve_until_stopped
 
-    flags = serve_parser().read(words)
+    flags = engine_parser("serve", "Serve a model with OpenAI's interface.").read(words)
     settings = parse_settings(given_settings(flags))
     serve_until_stopped(settings, flags.host, flags.port, flags.ray_address)
+
+
+def _plan(words: Sequence[str]) -> None:
+    from serve_app import plan
+
+    parser = engine_parser("plan", "Show each GPU's shard, memory and attention. Loads no weights.")
+    parser.add_argument("--gpus", help="GPUs to plan for, such as 4x2080ti:22 or a100:80,v100:32.")
+    parser.add_argument("--yaml", action="store_true", help="Print the equivalent Serve config.")
+    flags = parser.read(words)
+    values = given_settings(flags)
+    if flags.gpus and not (values["tensor_parallel_size"] or values["pipeline_parallel_size"]):
+        values |= plan.parallelism_for(plan.imagined_gpus(flags.gpus))
+    settings = parse_settings(values)
+    if flags.yaml:
+        print(plan.serve_config(settings, flags.host, flags.port), end="")
+    else:
+        plan.print_plan(plan.plan_for(settings, flags.gpus))

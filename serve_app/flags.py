@@ -1,65 +1,110 @@
-"""Command-line flags, made from the settings model."""
+"""Command-line flags, made from the settings model and read as vLLM reads them."""
 
 import argparse
-import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
-from contracts.errors import StartupError
-from contracts.settings import Settings
+import orjson
+import yaml
 
-_SHORT = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp"}
+from contracts.errors import StartupError
+from contracts.settings import Settings, explain_unknown, setting_name
+from contracts.vllm_flags import WITHOUT_EFFECT
+
+_SHORT = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "quantization": "-q"}
 _SWITCHES = {name for name, field in Settings.model_fields.items() if field.annotation is bool}
+_SWITCHES |= {name for name, takes_value in WITHOUT_EFFECT.items() if not takes_value}
 
 
 class Parser(argparse.ArgumentParser):
-    """Reads flags as vLLM does: underscores are dashes, and switches take `=true` or `=false`."""
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+    def add_settings(self) -> None:
+        self.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+        self.add_argument(
+            "--config", metavar="FILE", help="YAML with flags. The command line wins."
+        )
+        for name, field in Settings.model_fields.items():
+            text = " ".join((field.description or "").split())
+            if not field.is_required() and field.default not in (None, [], {}):
+                text += f" Default: {field.default}."
+            self._add_setting(name, text, several=get_origin(field.annotation) is list)
+        for name in WITHOUT_EFFECT:
+            self._add_setting(name, argparse.SUPPRESS, several=False)
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
-        flags, unknown = self.parse_known_args([_normalized(word) for word in words])
-        if unknown:
-            word = next((word for word in unknown if word.startswith("-")), unknown[0])
-            name = word.partition("=")[0]
-            near = difflib.get_close_matches(name, self._option_string_actions, n=1)
-            self.error(f"unknown argument {name}." + (f" Did you mean {near[0]}?" if near else ""))
+        flags = self._parse(words)
+        if getattr(flags, "config", None):
+            from_file = self._parse(list(_config_words(Path(flags.config))))
+            from_file.model = None if flags.named_model else from_file.model
+            return self._parse(words, from_file)
         return flags
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message[0].upper()}{message[1:]}")
 
-
-def add_settings(parser: Parser) -> None:
-    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
-    for name, field in Settings.model_fields.items():
-        flag, text = "--" + name.replace("_", "-"), " ".join((field.description or "").split())
-        if not field.is_required() and field.default not in (None, [], {}):
-            text += f" Default: {field.default}."
+    def _add_setting(self, name: str, text: str, several: bool) -> None:
+        flags = ["--" + name.replace("_", "-"), *filter(None, [_SHORT.get(name)])]
         if name in _SWITCHES:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+            self.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         else:
-            names = [flag, _SHORT[name]] if name in _SHORT else [flag]
-            several: Any = "+" if get_origin(field.annotation) is list else None
-            parser.add_argument(*names, nargs=several, metavar="VALUE", help=text)
+            self.add_argument(*flags, nargs="+" if several else None, metavar="VALUE", help=text)
+
+    def _parse(
+        self, words: Sequence[str], onto: argparse.Namespace | None = None
+    ) -> argparse.Namespace:
+        flags, unknown = self.parse_known_args(_normalized(words), onto or argparse.Namespace())
+        if unknown:
+            word = next((word for word in unknown if word.startswith("-")), unknown[0])
+            raise StartupError(explain_unknown(word.partition("=")[0], self._option_string_actions))
+        return flags
 
 
 def given_settings(flags: argparse.Namespace) -> dict[str, Any]:
-    values = {name: getattr(flags, name) for name in Settings.model_fields}
-    values["model"] = values["model"] or flags.positional_model
+    values = {name: getattr(flags, name) for name in (*Settings.model_fields, *WITHOUT_EFFECT)}
+    if values["model"] and flags.named_model:
+        raise StartupError(f"Two models are named: {flags.named_model} and {values['model']}.")
+    values["model"] = values["model"] or flags.named_model
     if not values["model"]:
         raise StartupError("Name a model: a Hugging Face name, or a folder.")
-    return {name: value for name, value in values.items() if value is not None}
+    return values
 
 
-def _normalized(word: str) -> str:
-    if not word.startswith("--"):
-        return word
-    flag, equals, value = word.partition("=")
-    flag = flag.replace("_", "-")
-    if equals and flag[2:].replace("-", "_") in _SWITCHES:
-        if value.lower() not in ("true", "false"):
-            raise StartupError(f"{flag} takes true or false, not {value}.")
-        return flag if value.lower() == "true" else f"--no-{flag[2:]}"
-    return flag + equals + value
+def _normalized(words: Sequence[str]) -> list[str]:
+    """Dashes for underscores, and a switch's `true` or `false` as its plain or `--no-` form."""
+    normal: list[str] = []
+    for word in words:
+        flag, equals, value = word.partition("=")
+        after_switch = normal and normal[-1][:2] == "--" and setting_name(normal[-1]) in _SWITCHES
+        if after_switch and word.lower() in ("true", "false"):
+            flag, equals, value = normal.pop(), "=", word
+        if not flag.startswith("--"):
+            normal.append(word)
+            continue
+        name = setting_name(flag)
+        flag = "--" + name.replace("_", "-")
+        if equals and name in _SWITCHES:
+            if value.lower() not in ("true", "false"):
+                raise StartupError(f"{flag} takes true or false, not {value}.")
+            normal.append(flag if value.lower() == "true" else f"--no-{flag[2:]}")
+        else:
+            normal.append(flag + equals + value)
+    return normal
+
+
+def _config_words(path: Path) -> Iterator[str]:
+    try:
+        config = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"Can't read {path}: {error}") from None
+    if not isinstance(config, dict):
+        raise StartupError(f"{path} must hold lines such as `max-model-len: 4096`.")
+    if "applications" in config:
+        raise StartupError(f"{path} is a Serve config. Start it with `serve run {path}`.")
+    for name, value in config.items():
+        if isinstance(value, list):
+            yield from [f"--{name}", *map(str, value)] if value else []
+        elif value is not None:
+            yield f"--{name}={orjson.dumps(value).decode() if isinstance(value, dict) else value}"

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import signal
 import socket
 import threading
@@ -55,12 +54,16 @@ def _deploy(settings: Settings, application: str, host: str, port: int, shared: 
     # A failed start is reported below, in one line. The replica's own errors still show.
     logging.getLogger("ray.serve").disabled = True
     silent = None if shared else {"log_level": "CRITICAL"}
+    started = False
     try:
         serve.start("HeadOnly", {"host": host, "port": port}, logging_config=silent)
+        started = True
         return serve.run(deployment(settings), name=application)
     except Exception as error:
-        reason = re.search(r".*StartupError: (.*)", str(error), re.DOTALL)
-        raise StartupError(reason[1].strip() if reason else str(error)) from None
+        status = serve.status().applications.get(application) if started else None
+        messages = [entry.message for entry in status.deployments.values()] if status else []
+        text = "\n".join(messages) or str(error)
+        raise StartupError(text.rpartition("StartupError: ")[2].strip()) from None
 
 
 def _require_free_port(host: str, port: int) -> None:

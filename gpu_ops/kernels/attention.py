@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_ops.kernels import fp8
 from gpu_ops.kernels.launch import await_inputs, overlapping
 
 _RECORD = tl.constexpr(8)
@@ -43,7 +44,7 @@ def attend_tiles(
     operands: Operands, scratch: Scratch, window: int, programs: int, tiling: Tiling
 ) -> None:
     grid = (operands.keys.shape[2], programs)
-    _tiles[grid](*operands, *scratch[:2], **_constants(operands, window, tiling))
+    _tiles[grid](*_as_stored(operands), *scratch[:2], **_constants(operands, window, tiling))
 
 
 def attend_spans(
@@ -53,7 +54,12 @@ def attend_spans(
     group = triton.next_power_of_2(operands.queries.shape[1] // kv_heads)
     merging = {"GROUP_TILE": group, "MERGED": max(1, 32 // group)}
     constants = _constants(operands, window, tiling) | merging
-    _spans[(kv_heads, programs)](*operands, *scratch, **constants)
+    _spans[(kv_heads, programs)](*_as_stored(operands), *scratch, **constants)
+
+
+def _as_stored(operands: Operands) -> Operands:
+    keys, values = fp8.as_stored(operands.keys)[0], fp8.as_stored(operands.values)[0]
+    return operands._replace(keys=keys, values=values)
 
 
 def _constants(operands: Operands, window: int, tiling: Tiling) -> dict[str, Any]:
@@ -68,6 +74,7 @@ def _constants(operands: Operands, window: int, tiling: Tiling) -> dict[str, Any
         "GROUP": operands.queries.shape[1] // kv_heads,
         "SIZE": size,
         "SIZE_TILE": max(16, triton.next_power_of_2(size)),
+        "MANTISSA": fp8.as_stored(operands.keys)[1],
         "ROWS": tiling.rows,
         "KEYS": tiling.keys,
         "num_warps": tiling.warps,
@@ -91,6 +98,7 @@ def _absorb(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
+    MANTISSA: tl.constexpr,
 ) -> tl.tuple:
     total, weight, peak = state
     keys, values, table = source
@@ -104,8 +112,9 @@ def _absorb(
         if q.shape[1] == SIZE:
             k, v = tl.load(keys + offsets), tl.load(values + offsets)
         else:
-            k = tl.load(keys + offsets, dims < SIZE, 0.0)
-            v = tl.load(values + offsets, dims < SIZE, 0.0)
+            k = tl.load(keys + offsets, dims < SIZE, 0)
+            v = tl.load(values + offsets, dims < SIZE, 0)
+        k, v = fp8.decode(k, q.dtype, MANTISSA), fp8.decode(v, q.dtype, MANTISSA)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             visible = at[None, :] <= tl.minimum(positions, end - 1)[:, None]
@@ -155,6 +164,7 @@ def _tiles(
     SIZE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    MANTISSA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -182,11 +192,11 @@ def _tiles(
             edge = begin + (tl.minimum(position + 1, end) - begin) // KEYS * KEYS
             state = _absorb(
                 state, q, positions, source, begin, edge, False,
-                SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS,
+                SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
             )  # fmt: skip
         state = _absorb(
             state, q, positions, source, edge, end, True,
-            SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS,
+            SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
         )  # fmt: skip
         result, log_sum = _normalized(state)
         if cut < 0:
@@ -220,6 +230,7 @@ def _spans(
     SIZE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    MANTISSA: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     MERGED: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -245,7 +256,7 @@ def _spans(
         begin = tl.maximum(begin, position + 1 - WINDOW)
     state = _absorb(
         _nothing(ROWS, SIZE_TILE), q, tl.zeros((ROWS,), tl.int32) + position, source, begin, end,
-        True, SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS,
+        True, SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
     )  # fmt: skip
     result, log_sum = _normalized(state)
     out += row * KV_HEADS * GROUP * SIZE

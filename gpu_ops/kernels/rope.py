@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_ops.kernels import fp8
 from gpu_ops.kernels.launch import await_inputs, overlapping
 from gpu_ops.torch_ops import Norm
 
@@ -15,10 +16,12 @@ def rotate_and_store(
     keys: Tensor,
     values: Tensor,
     qk_norms: tuple[Norm, Norm] | None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     kv_heads, size = keys.shape[2:]
     heads = qkv.shape[1] // size - 2 * kv_heads
     (q_gain, eps), (k_gain, _) = qk_norms or ((None, 0.0), (None, 0.0))
+    (keys, mantissa), (values, _) = fp8.as_stored(keys), fp8.as_stored(values)
     _rotate_and_store[(len(qkv),)](
         qkv,
         rotations,
@@ -27,7 +30,9 @@ def rotate_and_store(
         values,
         q_gain,
         k_gain,
+        kv_scales,
         eps,
+        MANTISSA=mantissa,
         PLACE_STRIDE=places.stride(0),
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -50,7 +55,9 @@ def _rotate_and_store(
     values: tl.tensor,
     q_gain: tl.tensor,
     k_gain: tl.tensor,
+    kv_scales: tl.tensor,
     eps: float,
+    MANTISSA: tl.constexpr,
     PLACE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -75,6 +82,17 @@ def _rotate_and_store(
     v_low, v_high = tl.load(v, in_kv), tl.load(v + HALF, in_kv)
     q_low, q_high = _rotated(q, in_q, cos, sin, q_gain, pairs, eps, HALF)
     k_low, k_high = _rotated(k, in_kv, cos, sin, k_gain, pairs, eps, HALF)
+    if kv_scales is not None:
+        q_scale = tl.load(kv_scales + heads // (HEADS // KV_HEADS), heads < HEADS, 1.0)
+        k_scale = tl.load(kv_scales + kv_heads, kv_heads < KV_HEADS, 1.0)
+        v_scale = tl.load(kv_scales + KV_HEADS + kv_heads, kv_heads < KV_HEADS, 1.0)
+        q_low, q_high = q_low * q_scale, q_high * q_scale
+        k_low, k_high = (
+            fp8.encode(k_low / k_scale, MANTISSA),
+            fp8.encode(k_high / k_scale, MANTISSA),
+        )
+        v_low = fp8.encode(v_low.to(tl.float32) / v_scale, MANTISSA)
+        v_high = fp8.encode(v_high.to(tl.float32) / v_scale, MANTISSA)
     # Q is rotated in place, and several warps may have read the same element.
     tl.debug_barrier()
     tl.store(q, q_low, in_q)

@@ -104,16 +104,27 @@ print(ray.get(user.remote()))
 
 
 @needs_gpu
-@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_on_one_gpu_over_nccl(tiny, parallel):
+@pytest.mark.parametrize(
+    ("parallel", "backends"),
+    [
+        ("tensor_parallel_size", "triton"),
+        ("pipeline_parallel_size", "triton"),
+        ("tensor_parallel_size", "tests.support.one_node_backend:FirstNodeOnly,torch"),
+    ],
+    ids=["tp", "pp", "two-backends"],
+)
+def test_two_ranks_on_one_gpu_over_nccl(tiny, parallel, backends):
     """Each token is the reference's best within 16-bit tolerance, through a kill of each rank."""
     args = {"model": str(tiny), "dtype": "half", "num_gpu_blocks_override": 100, parallel: 2}
+    args |= {"attention_backend": backends, "num_scheduler_steps": 8}
     with Cluster() as cluster:
         for _ in range(2):
             cluster.add_node(gpus=1)
         outcome = cluster.deploy(args | {"max_num_batched_tokens": 32, "step_timeout": 10})
         assert outcome.startswith("RUNNING"), outcome
-        assert "CUDA graphs" in cluster.actor_logs()
+        in_use = {actor.get("attention") for actor in cluster.api.status()["actors"]} - {None}
+        assert in_use == set(backends.split(","))
+        assert "CUDA graphs" in cluster.actor_logs() or len(in_use) > 1
         for rank in (1, 0):
             cluster.api.until_ready()
             victim = cluster.api.pids("worker")[rank]

@@ -16,7 +16,9 @@ def server(tiny):
         yield server
 
 
-@pytest.mark.parametrize(("rank", "name"), enumerate(["SIGSTOP", "SIGKILL", "SIGKILL", "SIGSTOP"]))
+@pytest.mark.parametrize(
+    ("rank", "name"), [(0, "SIGSTOP"), (1, "SIGKILL"), (2, "SIGKILL"), (3, "SIGSTOP")]
+)
 def test_a_fault_in_any_rank_changes_no_output(server, tiny, rank, name):
     before, standbys = server.until_ready(), server.pids("standby")
     streams = [server.stream(**body, max_tokens=60) for body in BODIES]

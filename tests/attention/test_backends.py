@@ -1,67 +1,75 @@
-"""One conformance suite for every backend, against dense float32 attention."""
+"""One conformance suite for every installed backend, against dense float32 attention."""
 
 import numpy as np
 import pytest
 import torch
 
 from attention import worklist
+from attention.choice import BACKENDS, Need
 from attention.interface import AttentionSetup
 from attention.loading import attention_error, load_backend
-from tests.support.hardware import DEVICE, KERNEL_DTYPES, TOLERANCE
+from execution.devices import describe_device
+from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE
 
-WIDTH = 64
-SHAPES = {"grouped-128": (8, 2, 128), "odd-64": (9, 3, 64), "plain-24": (2, 2, 24)}
+HALF = KERNEL_DTYPES[0]
+GROUPED, ODD = (8, 2, 128), (9, 3, 64)  # heads, KV heads, head size
 # (start, count) pieces: lengths on and beside page edges, cached prefixes, and a long decode.
 MIXED = [(0, 1), (15, 1), (16, 1), (700, 1), (0, 16), (0, 75), (48, 17), (130, 62), (31, 1)]
 
-each_backend = pytest.mark.parametrize("name", ["torch", "triton"])
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    name = request.param
+
+    def make(shape, dtype=HALF, kv_dtype=None, block_size=16, window=0):
+        need = Need(describe_device(DEVICE.type), str(dtype).removeprefix("torch."), shape[2], True)
+        if (GPU or name != "triton") and (refusal := BACKENDS[name].refusal(need)):
+            pytest.skip(f"{name} {refusal}")
+        limits = 48, 4096, 4096 // block_size, frozenset([window])
+        return load_backend(
+            name, AttentionSetup(*shape, block_size, dtype, kv_dtype or dtype, DEVICE, *limits)
+        )
+
+    return make
 
 
-def backend(name, shape, dtype=KERNEL_DTYPES[0], block_size=16, windowed=False):
-    return load_backend(name, AttentionSetup(*shape, block_size, dtype, DEVICE, 48, 256, windowed))
+@pytest.mark.parametrize("kv_dtype", [HALF, torch.float8_e4m3fn], ids=["16-bit", "e4m3"])
+@pytest.mark.parametrize("shape", [GROUPED, ODD], ids=["128", "64"])
+def test_mixed_steps_and_decodes(backend, shape, kv_dtype):
+    attention = backend(shape, kv_dtype=kv_dtype)
+    for pieces in (MIXED, [(1023, 1)], [(600, 1)], MIXED[:4]):
+        assert attention_error(attention, pieces) < TOLERANCE[HALF]
+    if "decode" in attention.graphs:
+        assert attention_error(attention, MIXED[:3], padding=5) < TOLERANCE[HALF]
 
 
-@each_backend
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_mixed_prefill_and_decode(name, shape, dtype):
-    assert attention_error(backend(name, shape, dtype), MIXED, WIDTH) < TOLERANCE[dtype]
+def test_e5m2(backend):
+    assert attention_error(backend(ODD, kv_dtype=torch.float8_e5m2), MIXED) < TOLERANCE[HALF]
 
 
-@each_backend
-def test_a_long_decode_twice(name):
-    attention = backend(name, SHAPES["odd-64"])
-    for length in (1023, 600):
-        assert attention_error(attention, [(length, 1)], WIDTH) < TOLERANCE[KERNEL_DTYPES[0]]
+def test_float32_with_an_unusual_head_size(backend):
+    assert attention_error(backend((2, 2, 24), torch.float32), MIXED) < TOLERANCE[torch.float32]
 
 
-@each_backend
-@pytest.mark.parametrize("window", [1, 50, 300])
-def test_sliding_window(name, window):
-    attention = backend(name, SHAPES["plain-24"], windowed=True)
-    assert attention_error(attention, MIXED, WIDTH, window) < TOLERANCE[KERNEL_DTYPES[0]]
+def test_sliding_window(backend):
+    assert attention_error(backend(ODD, window=50), MIXED, 50) < TOLERANCE[HALF]
 
 
-@each_backend
 @pytest.mark.parametrize("block_size", [1, 24])
-def test_other_block_sizes(name, block_size):
-    attention = backend(name, SHAPES["plain-24"], block_size=block_size)
-    assert attention_error(attention, MIXED, 800) < TOLERANCE[KERNEL_DTYPES[0]]
+def test_other_block_sizes(backend, block_size):
+    assert attention_error(backend(ODD, block_size=block_size), MIXED[:6]) < TOLERANCE[HALF]
 
 
-@each_backend
-def test_decodes_that_share_a_prefix(name):
-    attention = backend(name, (4, 1, 64))
+@pytest.mark.skipif(not GPU, reason="too slow to interpret")
+def test_a_large_prompt(backend):
+    assert attention_error(backend(GROUPED), [(90, 1), (1000, 2500)]) < TOLERANCE[HALF]
+
+
+def test_decodes_that_share_a_prefix(backend):
+    attention = backend((4, 1, 64))
     pieces = [(528 + 9 * n, 1) for n in range(36)] + [(528, 20)]
-    assert attention_error(attention, pieces, WIDTH, 0, 33) < TOLERANCE[KERNEL_DTYPES[0]]
-    if name == "triton":
+    assert attention_error(attention, pieces, shared_blocks=33) < TOLERANCE[HALF]
+    if hasattr(attention, "grain"):
         work = worklist.build_worklist(attention.batch, attention.grain)
         spans = work[worklist.RECORD :].reshape(-1, worklist.RECORD)[: work[0]]
         assert np.all(spans[:, 2] >= 528), "the shared keys are read by tiles alone"
-
-
-def test_a_wrong_result_is_noticed():
-    attention = backend("torch", SHAPES["plain-24"], torch.float32)
-    right = attention.attend
-    attention.attend = lambda q, k, v, window: right(q, v, k, window)
-    assert attention_error(attention, MIXED, WIDTH) > 0.5

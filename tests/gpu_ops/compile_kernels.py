@@ -39,8 +39,12 @@ def main():
 
     triton.JITFunction.run = compile_only
     ops, dtype = TritonOps(), torch.bfloat16
-    setup = AttentionSetup(32, 8, 128, 16, dtype, torch.device("cpu"), 8, 64, False)
-    attention_error(load_backend("triton", setup), [(5, 1), (0, 9)], 16)
+    for kv_dtype, counts in ((dtype, (9, 40, 2048)), (torch.float8_e4m3fn, (9,))):
+        setup = AttentionSetup(
+            32, 8, 128, 16, dtype, kv_dtype, torch.device("cpu"), 8, 4096, 128, {0}
+        )
+        for count in counts:
+            attention_error(load_backend("triton", setup), [(5, 1), (0, count)])
     norm = Norm(torch.ones(4096, dtype=dtype), 1e-5)
     linear = Linear(torch.zeros(64, 4096, dtype=dtype))
     for x in (norm.gain[None], norm.gain.repeat(2, 1)):
@@ -48,7 +52,8 @@ def main():
         ops.project_onto(x[:, :64].clone(), x, linear)
     pool, head_norm = torch.zeros(2, 16, 8, 128, dtype=dtype), Norm(norm.gain[:128], 1e-5)
     places, qkv = torch.zeros(1, dtype=torch.int32), torch.zeros(1, 6144, dtype=dtype)
-    ops.rotate_and_store(qkv, torch.zeros(1, 64, 2), places, pool, pool, (head_norm, head_norm))
+    pool, norms = pool.to(torch.float8_e4m3fn), (head_norm, head_norm)
+    ops.rotate_and_store(qkv, torch.zeros(1, 64, 2), places, pool, pool, norms, torch.ones(2, 8))
     logits, keys = torch.zeros(1, 128256, dtype=dtype), torch.from_numpy(np.zeros((1, 2), np.int32))
     ops.sample(logits, torch.ones(1), ops.logit_floors(logits, torch.ones(1, 4)), keys)
     ops.checksums(torch.zeros(2, 2, 8192, dtype=torch.int32), places.long())

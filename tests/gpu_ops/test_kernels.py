@@ -107,3 +107,19 @@ def test_sampling_draws_the_same_tokens(dtype):
         ops.sample(logits, temperatures, floors, keys.to(DEVICE)) for ops in (fused, twin)
     )
     assert got.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_writes_round_and_saturate_as_torch_does(kv_dtype):
+    magnitudes = 10 ** torch.linspace(-7, 6, 8, device=DEVICE)[:, None]
+    qkv, places = random(8, 8 * 64) * magnitudes, torch.arange(8, device=DEVICE).int()
+    unturned = torch.tensor([1.0, 0.0], device=DEVICE).repeat(8, 32, 1)
+    scales = torch.tensor([[1.0, 0.25], [4.0, 2.0]], device=DEVICE)
+
+    def run(ops):
+        pool = torch.zeros(2, 1, 8, 2, 64, device=DEVICE).to(kv_dtype)
+        return ops.rotate_and_store(
+            qkv.clone(), unturned, places, *pool, None, scales
+        ), pool.float()
+
+    assert all(map(torch.equal, run(fused), run(twin)))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.actors.test_gpu_backends import require
 from tests.support import models
 from tests.support.hardware import needs_gpu, relative_error
 from tests.support.local_engine import LocalEngine
@@ -49,3 +50,12 @@ def test_smollm2_matches_through_cuda_graphs(smollm2, dtype, tolerance):
         print(f"SmolLM2 {dtype}, batch of {len(batch)}: relative error {error:.4f}")
         assert len(engine.runner.graphs) > 0
         assert error < tolerance
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["vllm-flash-attn", "flashinfer", "flash-attn"])
+def test_libraries_match_through_cuda_graphs(smollm2, name):
+    require(name)
+    prompts = [models.random_tokens(length, length, 5000) for length in (5, 60, 300)]
+    error, engine = worst_error(smollm2, prompts, 20, device="cuda", attention_backend=name)
+    assert len(engine.runner.graphs) > 0 and error < 6e-2

@@ -67,7 +67,7 @@ def test_any_gpu_count_covers_the_model_once(kv_heads, group, data):
 
 
 def test_stages_are_sized_to_their_memory():
-    assert [len(s.layers) for s in plan_shards(shape(64, 8), 1, [80, 32, 48])] == [40, 17, 23]
+    assert [len(s.layers) for s in plan_shards(shape(64, 8), 1, [80, 32, 48])] == [40, 16, 24]
 
 
 @pytest.mark.parametrize(

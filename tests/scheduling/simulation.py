@@ -47,8 +47,8 @@ class Simulation:
         return number
 
     def cancel(self, number):
-        self.planner.cancel(number)
         self.endings.setdefault(number, "cancelled")
+        self._deliver(self.planner.cancel(number))
 
     def plan(self):
         step = self.planner.plan(self.now)
@@ -61,13 +61,16 @@ class Simulation:
         if self.results:
             self._deliver(self.planner.commit(self.results.pop(0)))
 
-    def fault(self, kind, kv_intact=True):
+    def fault(self, kind, kv_intact=True, backend="fixed"):
+        verdict, ended = self.planner.judge(kind, self.now, backend)
+        self._deliver(ended)
         sealed = set(self.planner.roster.sealed_blocks()) if kv_intact else set()
         self.pool = {place: kv for place, kv in self.pool.items() if place[0] in sealed}
         stale, self.epoch = self.results, self.epoch + 1
         self._new_group()
-        self._deliver(self.planner.resume(self.epoch, kind, kv_intact, self.now)[1])
+        self._deliver(self.planner.resume(self.epoch, kv_intact))
         assert all(self.planner.commit(result) == [] for result in stale)
+        return verdict
 
     def finish(self, trap=lambda: False):
         """Run until idle. `trap` may fault in place of a commit."""

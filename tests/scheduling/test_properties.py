@@ -11,6 +11,7 @@ from tests.scheduling.simulation import Simulation
 seeds = st.integers(0, 2**32)
 thorough = settings(max_examples=500, deadline=None, derandomize=True)
 POISON = 99
+BACKENDS = ["fixed", "changeable", "changing"]
 
 
 def random_simulation(rng):
@@ -42,7 +43,7 @@ def churn(simulation, rng, faults=()):
             simulation.cancel(rng.randrange(len(simulation.submissions)))
         elif roll < 0.3 and faults:
             simulation.now += rng.choice([0, 100])
-            simulation.fault(rng.choice(faults), kv_intact=rng.random() < 0.7)
+            simulation.fault(rng.choice(faults), rng.random() < 0.7, rng.choice(BACKENDS))
         elif roll < 0.7 and len(simulation.results) < 4:
             simulation.plan()
         else:
@@ -88,7 +89,7 @@ def test_a_poisonous_request_fails_alone_within_three_swaps(seed, kind):
     def trap():
         poisoned = POISON in simulation.planner.in_flight[0].plan.tokens
         if poisoned:
-            simulation.fault(kind, kv_intact=rng.random() < 0.7)
+            simulation.fault(kind, rng.random() < 0.7, rng.choice(BACKENDS[:2]))
         return poisoned
 
     simulation.finish(trap)
@@ -114,3 +115,21 @@ def test_steps_that_are_too_large_fail_nobody(seed):
     simulation.finish(trap)
     simulation.check_answers()
     assert "fault" not in simulation.endings.values()
+
+
+@thorough
+@given(st.integers(2, 12))
+def test_a_backend_that_always_faults_is_blamed_in_place_of_the_requests(count):
+    simulation, verdicts = Simulation(100), []
+    for number in range(count):
+        simulation.submit([number] * 5, 8)
+
+    def trap():
+        broken = not any(verdict.blames_backend for verdict in verdicts)
+        if broken:
+            verdicts.append(simulation.fault(FaultKind.ERROR, backend="changeable"))
+        return broken
+
+    simulation.finish(trap)
+    simulation.check_answers()
+    assert len(verdicts) == 4 and "fault" not in simulation.endings.values()

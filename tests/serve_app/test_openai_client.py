@@ -53,7 +53,7 @@ def test_a_seed_repeats_and_filters_narrow(server):
     def tokens(extra=None, **options):
         return complete(server, extra, **{"temperature": 1.5} | options).choices[0].token_ids
 
-    assert tokens(seed=7) == tokens(seed=7) != tokens(seed=-(2**70))
+    assert tokens(seed=7) == tokens(seed=7) != tokens(seed=-(2**63))
     assert tokens() != tokens()
     assert (
         tokens({"top_k": 1}) == tokens(top_p=1e-4) == tokens({"min_p": 1}) == tokens(temperature=0)
@@ -97,7 +97,7 @@ def test_several_prompts_and_several_choices(server):
 
 
 def test_an_answer_runs_to_the_end_of_the_context(server):
-    reply = complete(server, prompt=models.random_tokens(4090), max_tokens=10**30)
+    reply = complete(server, prompt=models.random_tokens(4090), max_tokens=10**18)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (6, "length")
 
 

@@ -60,13 +60,14 @@ class Cluster:
         # NCCL takes two ranks on one GPU if they seem to be on different hosts.
         env = self.env | {"TEST_NODE": node, "NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"}
         with Path(node).open("w") as log:
-            subprocess.Popen(
+            start = subprocess.Popen(
                 [*command, *(flags or [f"--address={self.address}"])],
                 env=env,
                 stdout=log,
                 stderr=log,
             )
-        wait_for(lambda: "--block" in Path(node).read_text())
+        wait_for(lambda: "--block" in Path(node).read_text() or start.poll() is not None)
+        assert start.poll() is None, Path(node).read_text()
         return node
 
     def processes(self, node):

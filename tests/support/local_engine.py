@@ -5,12 +5,11 @@ from collections import deque
 
 import torch
 
-from attention.choice import choose_backend
 from contracts.requests import Sampling, Submission
 from contracts.settings import parse_settings
 from contracts.steps import StepCost
 from execution import warmup
-from execution.budget import plan_ranks, pool_layout
+from execution.budget import backends_for, plan_ranks, pool_layout
 from execution.devices import describe_device
 from execution.integrity import SealedPool
 from execution.regions import Region
@@ -31,9 +30,9 @@ class LocalEngine:
         [setup] = plan_ranks(settings, read_model_spec(settings), [described])
         self.store = RankStore(setup)
         self.store.load_weights()
-        backend = choose_backend(described, settings.attention_backend)
+        backends = backends_for(setup)
         weights, group = self.store.weights.tensors, Collectives(setup.shard)
-        self.runner = runner = Runner(setup, weights, backend, group, torch.device(device))
+        self.runner = runner = Runner(setup, weights, backends, group, torch.device(device))
         pool = Region.allocate(pool_layout(setup).tensors(blocks), runner.device)
         runner.pool = SealedPool(pool.tensors, runner.ops)
         warmup.capture_graphs(runner)

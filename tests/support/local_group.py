@@ -24,7 +24,7 @@ def run_rank(setup, port, pipe):
     store = RankStore(setup)
     store.load_weights()
     meeting = Rendezvous(LOOPBACK, port, LOOPBACK)
-    rank = Rank(setup, store.weights.handle, "torch", setup.settings.ranks, meeting)
+    rank = Rank(setup, store.weights.handle, ["torch"], setup.settings.ranks, meeting)
     rank.warm_up(store.allocate_pool(BLOCKS))
     while True:
         pipe.send(rank.runner.launch(pipe.recv()).wait())

@@ -1,0 +1,77 @@
+"""For libraries without paging or FP8: copy each run of requests' keys into a plain tensor."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attention.choice import GATHERED_KEYS
+from attention.interface import AttentionBackend, AttentionBatch
+from gpu_ops.transfer import upload
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Neighbouring pieces, with their keys end to end."""
+
+    rows: slice
+    counts: list[int]
+    lengths: list[int]
+    query_starts: Tensor  # int32 [pieces + 1]
+    key_starts: Tensor
+    places: Tensor
+
+
+class GatheringAttention(AttentionBackend):
+    def prepare(self, batch: AttentionBatch) -> None:
+        super().prepare(batch)
+        self.runs = [self._run(pieces) for pieces in _split(batch.lengths)]
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+        out = queries.new_empty(queries.shape)
+        for run in self.runs:
+            k, v = (gather(pool, run.places, queries.dtype) for pool in (keys, values))
+            out[run.rows] = self.attend_run(queries[run.rows], k, v, run, window)
+        return out
+
+    @abstractmethod
+    def attend_run(self, q: Tensor, k: Tensor, v: Tensor, run: Run, window: int) -> Tensor:
+        """Each piece's queries are the last of its tokens. `k` is [keys, KV heads, head size]."""
+
+    def _run(self, pieces: slice) -> Run:
+        batch, device, size = self.batch, self.setup.device, self.setup.block_size
+        counts, lengths = batch.counts[pieces], batch.lengths[pieces]
+        key_starts = running_total(lengths)
+        positions = np.arange(key_starts[-1]) - np.repeat(key_starts[:-1], lengths)
+        blocks = batch.host_tables[np.repeat(batch.slots[pieces], lengths), positions // size]
+        first = int(batch.first_rows[pieces.start])
+        return Run(
+            slice(first, first + int(counts.sum())),
+            counts.tolist(),
+            lengths.tolist(),
+            upload(running_total(counts), device),
+            upload(key_starts, device),
+            upload(blocks.astype(np.int64) * size + positions % size, device),
+        )
+
+
+def gather(pool: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """The keys or values at `places`, of any shape, converted to `dtype`."""
+    # As bytes, since not every device can index FP8.
+    chosen = pool.flatten(0, 1).view(torch.uint8).index_select(0, places.flatten())
+    return chosen.view(pool.dtype).to(dtype).unflatten(0, places.shape)
+
+
+def running_total(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+
+
+def _split(lengths: np.ndarray) -> Iterator[slice]:
+    first = 0
+    while first < len(lengths):
+        count = max(1, int((np.cumsum(lengths[first:]) <= GATHERED_KEYS).sum()))
+        yield slice(first, first + count)
+        first += count

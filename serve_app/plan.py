@@ -1,0 +1,131 @@
+"""`stillup plan`: what each GPU would hold and run, from `config.json` alone."""
+
+import re
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+from attention.choice import LIBRARIES, Need, refusals
+from contracts.engine import RankSetup
+from contracts.errors import StartupError
+from contracts.hardware import GIB, Device
+from contracts.settings import Settings
+from execution.budget import (
+    backends_for,
+    estimate_footprint,
+    plan_capacity,
+    plan_ranks,
+    pool_layout,
+    weight_bytes,
+)
+from modeling.files import read_model_spec
+
+# Compute capability, and the usual memory in GB.
+GPUS = {
+    "v100": ((7, 0), 32),
+    "t4": ((7, 5), 16),
+    "2080ti": ((7, 5), 11),
+    "a100": ((8, 0), 80),
+    "a800": ((8, 0), 80),
+    "a10": ((8, 6), 24),
+    "a40": ((8, 6), 48),
+    "a6000": ((8, 6), 48),
+    "3090": ((8, 6), 24),
+    "l4": ((8, 9), 24),
+    "l40": ((8, 9), 48),
+    "l40s": ((8, 9), 48),
+    "4090": ((8, 9), 24),
+    "h100": ((9, 0), 80),
+    "h800": ((9, 0), 80),
+    "h20": ((9, 0), 96),
+    "h200": ((9, 0), 141),
+    "b200": ((10, 0), 180),
+    "5090": ((12, 0), 32),
+}
+_USABLE = 0.98  # of the advertised memory, with the KV manager's context in place
+
+
+def imagined_gpus(text: str) -> list[Device]:
+    """From a list such as `4x2080ti:22,a100`. Every library counts as installed, none compiled."""
+    devices: list[Device] = []
+    for word in text.lower().replace(" ", "").split(","):
+        match = re.fullmatch(
+            r"(?:(\d{1,4})x)?(?:rtx)?(\w+)(?::([1-9]\d*(?:\.\d+)?)(?:gi?b?)?)?", word
+        )
+        if not match or match[2] not in GPUS:
+            raise StartupError(
+                f"Can't read the GPU {word!r}. Write [COUNTx]NAME[:GB], with a name from "
+                f"{', '.join(GPUS)}."
+            )
+        capability, usual = GPUS[match[2]]
+        memory = int(float(match[3] or usual) * GIB * _USABLE)
+        facts = match[2].upper(), capability, memory, memory
+        for _ in range(int(match[1] or 1)):
+            libraries = LIBRARIES - {"flashinfer-jit-cache"}
+            devices.append(
+                Device("cuda", *facts, label=f"cuda:{len(devices)}", libraries=libraries)
+            )
+    return devices
+
+
+def parallelism_for(gpus: list[Device]) -> dict[str, int]:
+    """Use them all: equal GPUs share each layer, and unequal ones take layers by their memory."""
+    equal = len({gpu.total_bytes for gpu in gpus}) == 1
+    return {"tensor_parallel_size" if equal else "pipeline_parallel_size": len(gpus)}
+
+
+def plan_for(settings: Settings, gpus: str | None) -> list[RankSetup]:
+    devices = imagined_gpus(gpus) if gpus else _local_devices(settings)
+    if len(devices) < settings.ranks:
+        raise StartupError(
+            f"The engine needs {settings.ranks} GPUs, but there are {len(devices)}. "
+            "Use --gpus to plan for others."
+        )
+    return plan_ranks(settings, read_model_spec(settings), devices[: settings.ranks])
+
+
+def print_plan(ranks: list[RankSetup]) -> None:
+    capacity = plan_capacity(ranks, [estimate_footprint(rank) for rank in ranks])
+    first = ranks[0]
+    columns = "Rank", "Device", "Layers", "Heads", "KV heads", "Weights", "KV pool", "Attention"
+    table = Table(*columns, box=None, pad_edge=False)
+    for rank in ranks:
+        shard, device = rank.shard, rank.device
+        table.add_row(
+            str(shard.rank),
+            f"{device.name} {device.total_bytes / GIB:.0f} GiB",
+            *(f"{span[0]}-{span[-1]}" for span in (shard.layers, shard.heads, shard.kv_heads)),
+            f"{weight_bytes(rank) / GIB:.1f} GiB",
+            f"{capacity.blocks * pool_layout(rank).block_bytes / GIB:.1f} GiB",
+            backends_for(rank)[0],
+        )
+    print(f"{first.settings.model}: {first.model.architecture} in {first.dtype}\n")
+    Console(width=max(Console().width, 120), markup=False).print(table)
+    tokens = capacity.blocks * first.settings.block_size
+    print(f"\nKV pool: about {tokens:,} tokens in {first.kv_dtype}. Context: {capacity.context:,}.")
+    for rank in {rank.device.name: rank for rank in ranks}.values():
+        chosen = backends_for(rank)
+        print(f"\nAttention on {rank.device.name}:")
+        need = Need(rank.device, rank.dtype, rank.model.head_size)
+        for name, reason in (dict.fromkeys(chosen) | refusals(need)).items():
+            spare = "next in line" if name in chosen else reason or "not named"
+            print(f"  {name:16} {'chosen' if name == chosen[0] else spare}")
+
+
+def serve_config(settings: Settings, host: str, port: int) -> str:
+    args: dict[str, Any] = settings.model_dump(mode="json", exclude_unset=True)
+    application = {"name": "stillup", "import_path": "serve_app:build_app", "args": args}
+    config = {"http_options": {"host": host, "port": port}, "applications": [application]}
+    return yaml.safe_dump(config, sort_keys=False)
+
+
+def _local_devices(settings: Settings) -> list[Device]:
+    import torch
+
+    from execution.devices import describe_device
+
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return [describe_device("cpu")] * settings.ranks
+    return [describe_device("cuda", index) for index in range(max(1, torch.cuda.device_count()))]
