@@ -5,7 +5,7 @@
 
 A file in that folder names an action. If the file is named after a worker's pid, that worker does
 it once, in its next step. If it is named `at-N`, every worker does it whenever it computes position
-N, which makes any request of that length poisonous.
+N, which makes any request of that length poisonous. If it is named `always`, every step does it.
 """
 
 import ctypes
@@ -74,13 +74,6 @@ ACTIONS = {
 }
 
 
-def order(name, action):
-    """Leave an order for the workers, in one piece."""
-    draft = FOLDER / "draft"
-    draft.write_text(action)
-    return draft.rename(FOLDER / str(name))
-
-
 class Faulty(AttentionBackend):
     def __init__(self, setup):
         if (FOLDER / "no-start").exists():
@@ -97,6 +90,8 @@ class Faulty(AttentionBackend):
                 action = path.read_text()
                 path.unlink()
                 ACTIONS[action](runner)
+            elif path.name == "always":
+                ACTIONS[path.read_text()](runner)
             elif path.name.startswith("at-"):
                 position = int(path.name[3:])
                 if ((batch.starts <= position) & (position < batch.lengths)).any():

@@ -55,6 +55,7 @@ def test_a_stream_survives_the_loss_of_each_worker_node(cluster, args, tiny):
 
 def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     api, expected = cluster.api, models.reference_answer(tiny, PROMPT, 30)
+    assert cluster.deploy(args).startswith("RUNNING"), "an update on a full cluster"
     assert cluster.deploy(args, num_replicas=2).startswith("RUNNING")
 
     def ingresses():

@@ -229,3 +229,21 @@ def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
         assert [stream.result() for stream in streams] == shared[1]
         assert server.process.wait(60) == 0
         wait_for(lambda: not server.family(), 20)
+
+
+def test_a_backend_that_keeps_faulting_gives_way_and_a_poisonous_request_does_not(tiny, shared):
+    backends = f"absent:Backend,{FAULTY},{FAULTY},torch"
+    with Server(tiny, *FLAGS, "--attention-backend", backends) as server:
+        assert "absent:Backend doesn't work here" in server.log
+        drill = Drill(server, shared[1])
+        order = server.order(f"at-{POISON_AT}", "illegal")
+        streams = drill.decoding()
+        assert server.stream(prompt=[7] * 800).ending()["code"] == "request_faulted"
+        *_, moved, back = drill.check(streams)
+        assert "moved rank 0" in moved["action"] and "went back" in back["action"]
+        order.unlink()
+
+        drill = Drill(server, shared[1])
+        streams = drill.decoding()
+        server.order("always", "raise")
+        assert "moved rank 0 to torch attention" in drill.check(streams)[-1]["action"]

@@ -1,4 +1,4 @@
-"""A Ray cluster of several nodes on this host, each a `ray start` that can be killed whole."""
+"""A Ray cluster of several nodes on this host, each of which can be killed whole."""
 
 import os
 import subprocess
@@ -13,7 +13,17 @@ import yaml
 from serve_app.cluster import quiet_environment
 from tests.support.server import ROOT, Api, free_port, marked_processes, wait_for
 
-_RANDOM_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+# As `ray.cluster_utils` starts nodes, since `ray start` won't join a cluster on loopback.
+_NODE = """
+import time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+settings = RayParams(object_store_memory=10**8, include_dashboard=False, **ports, **{settings})
+node = Node(settings, head={head})
+print("started", flush=True)
+time.sleep(10**6)
+"""
 
 
 class Cluster:
@@ -35,14 +45,7 @@ class Cluster:
         self.nodes = []
 
     def __enter__(self):
-        port = self.address.partition(":")[2]
-        self.add_node(
-            "--head",
-            f"--port={port}",
-            "--include-dashboard=false",
-            f"--temp-dir={self.home}",
-            cpus=0,
-        )
+        self.add_node(cpus=0)
         return self
 
     def __exit__(self, *exception):
@@ -52,21 +55,23 @@ class Cluster:
             self.kill(self.processes(node))
         self._scratch.cleanup()
 
-    def add_node(self, *flags, cpus=1, gpus=0):
-        node = str(self.home / f"node-{len(self.nodes)}")
+    def add_node(self, cpus=1, gpus=0):
+        node, head = str(self.home / f"node-{len(self.nodes)}"), not self.nodes
         self.nodes.append(node)
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *_RANDOM_PORTS]
-        command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", "--object-store-memory=100000000"]
+        settings = {"num_cpus": cpus, "num_gpus": gpus, "node_ip_address": "127.0.0.1"}
+        if head:
+            settings |= {
+                "gcs_server_port": int(self.address.split(":")[1]),
+                "temp_dir": str(self.home),
+            }
+        else:
+            settings["gcs_address"] = self.address
+        command = [sys.executable, "-c", _NODE.format(settings=settings, head=head)]
         # NCCL takes two ranks on one GPU if they seem to be on different hosts.
         env = self.env | {"TEST_NODE": node, "NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"}
         with Path(node).open("w") as log:
-            start = subprocess.Popen(
-                [*command, *(flags or [f"--address={self.address}"])],
-                env=env,
-                stdout=log,
-                stderr=log,
-            )
-        wait_for(lambda: "--block" in Path(node).read_text() or start.poll() is not None)
+            start = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        wait_for(lambda: "started" in Path(node).read_text() or start.poll() is not None)
         assert start.poll() is None, Path(node).read_text()
         return node
 

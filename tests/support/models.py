@@ -100,7 +100,7 @@ def reference_logits(folder, tokens):
 def reference_answer(folder, prompt, count, ignore_end=True):
     """The greedy answer."""
     model = reference_model(folder)
-    ends = {"eos_token_id": -1} if ignore_end else {}
+    ends = {"eos_token_id": None} if ignore_end else {}
     tokens = torch.tensor([prompt])
     mask = torch.ones_like(tokens)
     options = {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0} | ends

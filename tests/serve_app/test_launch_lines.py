@@ -1,0 +1,172 @@
+"""Command lines that people bring from vLLM: each parses, plans on its hardware, and serves."""
+
+import codecs
+import json
+import shlex
+
+import pytest
+import yaml
+
+from contracts.errors import StartupError
+from contracts.settings import parse_settings
+from serve_app.cli import engine_parser, main
+from serve_app.flags import given_settings
+from tests.support import models
+from tests.support.server import Server
+
+KEYS = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size"
+SHAPES = {
+    "mistral-large": ("Mistral", (88, 12288, 96, 8, 28672), 32768, 131072),
+    "qwen-72b": ("Qwen2", (80, 8192, 64, 8, 29568), 152064, 32768),
+    "llama-8b": ("Llama", (32, 4096, 32, 8, 14336), 128256, 131072),
+    "qwen-1m": ("Qwen2", (28, 3584, 28, 4, 18944), 152064, 1010000),
+}
+L40S = (
+    "--host 0.0.0.0 --model M --disable-custom-all-reduce --distributed-executor-backend ray "
+    "--tensor-parallel-size 4 --max-model-len 102400 --max-num-seqs 16 --num-scheduler-steps 8 "
+    "--trust-remote-code --kv-cache-dtype fp8_e4m3 --use-v2-block-manager "
+    "--enable-chunked-prefill=False"
+)
+A800 = "M --tensor-parallel-size 4 --enable-prefix-caching"
+V100 = (
+    "--host 0.0.0.0 --dtype=half --tensor-parallel-size 8 --enforce-eager --num-scheduler-steps 8 "
+    "--gpu_memory_utilization 0.95 --enable-chunked-prefill=false --max-model-len=4096 "
+    "--trust-remote-code --served-model-name NAME --model M"
+)
+RTX_2080 = (
+    "--model M --tensor-parallel-size=4 --gpu-memory-utilization 0.9 --max-model-len 32678 "
+    "--enable-prefix-caching --served-model-name qwen --swap-space 8 --disable-log-requests "
+    "--compilation-config 0"
+)
+MILLION = "M --max-model-len 1010000 --enable-chunked-prefill --max-num-batched-tokens 131072"
+
+
+def words(line, model="M"):
+    return [str(model) if word == "M" else word for word in shlex.split(line)]
+
+
+def parse(line):
+    return parse_settings(given_settings(engine_parser("serve", "").read(words(line))))
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(shape, line):
+        family, sizes, vocab, context = SHAPES[shape]
+        config = dict(zip(KEYS.split(), sizes, strict=True)) | {"sliding_window": None}
+        config |= {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
+        config |= {"vocab_size": vocab, "max_position_embeddings": context}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        main(["plan", *words(line, tmp_path)])
+        return " ".join(capsys.readouterr().out.split())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "variable", "expected"),
+    [
+        ("qwen-72b", f"{A800} --gpus 4xa800", "", ["in bfloat16", "48-63 6-7", "triton chosen"]),
+        ("llama-8b", f"{V100} --gpus 8xV100:16", "", ["in float16", "xformers chosen"]),
+        ("llama-8b", f"{L40S} --gpus 8xl40s", "FLASHINFER", ["flashinfer chosen", "float8_e4m3fn"]),
+        (
+            "llama-8b",
+            f"{RTX_2080} --gpus 4x2080ti:22",
+            "XFORMERS",
+            ["in float16", "xformers chosen"],
+        ),
+        ("qwen-1m", f"{MILLION} --tensor_parallel_size 2 --gpus 2xh100", "", ["1,010,000"]),
+        ("qwen-1m", f"{MILLION} --pipeline_parallel_size 4 --gpus 4xa100", "", ["1,010,000"]),
+        (
+            "llama-8b",
+            "M --gpus a100:80,v100:32",
+            "",
+            ["in float16", "triton chosen", "xformers chosen"],
+        ),
+    ],
+)
+def test_a_line_plans_on_its_hardware(plan, monkeypatch, shape, line, variable, expected):
+    monkeypatch.setenv("VLLM_ATTENTION_BACKEND", variable)
+    monkeypatch.setenv("VLLM_USE_V1", "1")
+    output = plan(shape, line)
+    assert all(words in output for words in expected), output
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "message"),
+    [
+        ("mistral-large", f"{L40S} --gpus 4xl40s", "Too little memory .* 57.1 GiB for weights"),
+        ("mistral-large", f"{L40S} --quantization awq_marlin --gpus 4xl40s", "Quantized weights"),
+        ("qwen-72b", f"{RTX_2080} -q gptq --gpus 4x2080ti:22", r"Quantized weights \(gptq\)"),
+        ("llama-8b", "M --max-model-len 128K --gpus l4", r"can hold at most \d+ tokens"),
+        ("llama-8b", "M --max-model-len 200k --gpus h100", "context is 131072"),
+        ("llama-8b", "M --dtype bfloat16 --gpus v100", "no bfloat16"),
+        ("llama-8b", "M -tp 4 --gpus 2xh100", "needs 4 GPUs, but there are 2"),
+        ("llama-8b", "M --gpus 2xgtx", "Can't read the GPU"),
+    ],
+)
+def test_what_cannot_work_says_what_would(plan, shape, line, message):
+    with pytest.raises(SystemExit, match=message):
+        plan(shape, line)
+
+
+def test_the_lines_serve_when_scaled_down(tiny):
+    """All five at once, with the sizes cut down. Later flags win."""
+    lines = f"{A800} {MILLION} {RTX_2080} {L40S} {V100}".replace("--model M", "").replace(
+        " M ", " "
+    )
+    sizes = "--host 127.0.0.1 -tp 2 --max-model-len 512 --no-standby --served-model-name NAME"
+    with Server(
+        *words(f"{lines} {sizes}", tiny), env={"VLLM_ATTENTION_BACKEND": "TORCH_SDPA"}
+    ) as server:
+        body = {"model": "NAME", "prompt": models.random_tokens(50), "max_tokens": 21, "seed": 1}
+        whole = server.stream(**body).result()
+        stop = whole[10]
+        cut = server.complete(**body, stop_token_ids=[stop], ignore_eos=True).json()
+        assert len(whole) == 21 and cut["usage"]["completion_tokens"] == whole.index(stop) + 1
+        assert server.log.count("have no effect") == 1 and "use_v2_block_manager" in server.log
+
+
+def test_spellings():
+    settings = parse("M --max_model_len=32k --dtype HALF --enforce-eager=TRUE --no-standby -pp 2")
+    assert (settings.max_model_len, settings.dtype) == (32000, "float16")
+    assert settings.enforce_eager and not settings.standby and settings.ranks == 2
+    assert not parse("--enable_prefix_caching False M").enable_prefix_caching
+    assert parse("""M --hf-overrides '{"a_b": 1}'""").hf_overrides == {"a_b": 1}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("M --max-modle-len 5", "Did you mean --max-model-len"),
+        ("M --enable-lora", "no LoRA"),
+        ("M --speculative-config {}", "no speculative"),
+        ("--limit-mm-per-prompt image=1 --model M", "text only"),
+        ("M --enable-expert-parallel", "mixture-of-experts"),
+        ("M --ssl-keyfile=key", "reverse proxy"),
+        ("M --enforce-eager=maybe", "true or false"),
+        ("M --gpu-memory-utilization 90", "gpu_memory_utilization can't be '90'"),
+        ("M --hf-overrides {", "hf_overrides"),
+        ("--dtype half", "Name a model"),
+    ],
+)
+def test_refused_flags(line, message):
+    with pytest.raises(StartupError, match=message):
+        parse(line)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_as_windows_saves_it(tmp_path, encoding):
+    text = "Model: a\r\nmax-model-len: 4K\r\nenforce_eager: yes\r\n"
+    text += "served-model-name: [x, y]\r\nseed: 1\r\n"
+    (path := tmp_path / "flags.yaml").write_bytes(codecs.encode(text, encoding))
+    settings = parse(f"--config {path} --seed 2")
+    assert (settings.model, settings.max_model_len, settings.enforce_eager) == ("a", 4096, True)
+    assert (settings.served_model_name, settings.seed) == (["x", "y"], 2)
+    assert parse(f"M --config {path}").model == "M"
+
+
+def test_the_yaml_of_a_plan_has_the_same_settings(capsys):
+    main(["plan", *words(V100), "--yaml"])
+    [application] = yaml.safe_load(capsys.readouterr().out)["applications"]
+    assert parse_settings(application["args"]) == parse(V100)
