@@ -118,8 +118,9 @@ class Group:
 
     async def _warm_up(self) -> None:
         await self.attached()
-        pools = self._memory.pools
-        self.graphs = min(await self._on_each(lambda w, rank: w.call("warm_up", pools[rank])))
+        pools, vocabulary = self._memory.pools, await asyncio.shield(self._memory.vocabulary)
+        counts = await self._on_each(lambda w, rank: w.call("warm_up", pools[rank], vocabulary))
+        self.graphs = min(counts)
         for worker in self.workers:
             worker.patience = max(3.0, self._memory.ranks[0].settings.step_floor)
 

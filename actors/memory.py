@@ -11,6 +11,7 @@ from actors.placement import Placement
 from contracts.engine import Capacity, RankSetup
 from contracts.hardware import GIB, RegionHandle
 from contracts.model import ModelSpec
+from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from contracts.status import ActorStatus, Process
 from execution.budget import backends_for, plan_ranks, weight_bytes
@@ -20,8 +21,8 @@ from scheduling.backends import BackendLadder
 class Memory:
     """Each list has an entry for each rank."""
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+    def __init__(self, placement: Placement, vocabulary: asyncio.Future[Vocabulary]) -> None:
+        self.placement, self.vocabulary = placement, vocabulary
         self.managers = [
             Child("kv_manager", spawn(KVManager, **placement.options(rank, owner=True)), rank)
             for rank in range(placement.ranks)

@@ -17,7 +17,6 @@ from actors.supervisor import Supervisor
 from actors.view import View
 from contracts.errors import StartupError
 from contracts.faults import Fault
-from contracts.model import ModelSpec
 from contracts.settings import Settings
 from scheduling.faults import backoff
 
@@ -26,10 +25,11 @@ class Owner:
     _placement: Placement
 
     def __init__(
-        self, settings: Settings, model: asyncio.Future[ModelSpec], on_view: Callable[[View], None]
+        self, settings: Settings, late: list[asyncio.Future[Any]], on_view: Callable[[View], None]
     ) -> None:
+        """`late` is what each supervisor is to be provided with, once it has been read."""
         configure_logging()
-        self._settings, self._model, self._on_view = settings, model, on_view
+        self._settings, self._late, self._on_view = settings, late, on_view
         self.view = View()
         self._supervisor: Child | None = None
         self._running: asyncio.Task[None] | None = None
@@ -77,11 +77,10 @@ class Owner:
 
     async def _follow(self, supervisor: Child) -> tuple[str, str]:
         """Keep the view current. Returns only to name a GPU that is worth moving away from."""
-        provided = False
+        owed = list(self._late)
         while True:
-            if self._model.done() and not provided:
-                await supervisor.call("provide", self._model.result())
-                provided = True
+            while owed and owed[0].done():
+                await supervisor.call("provide", owed.pop(0).result())
             if (view := await supervisor.call("watch", self.view.version)) is None:
                 continue
             self._show(view)

@@ -1,10 +1,12 @@
 """The truth about running requests, and the loop that feeds them to the active group."""
 
 import asyncio
+import contextlib
 import gc
 import time
 from array import array
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +20,8 @@ from contracts.settings import Settings
 from contracts.status import Load
 from contracts.steps import StepCost, StepResult
 from scheduling.faults import Backend, Verdict
-from scheduling.planner import Planner, Step
+from scheduling.planner import Planner
+from scheduling.step import Step
 from scheduling.timing import StepClock
 
 # Calls queue up behind the running one until they cover Ray's round trip.
@@ -47,6 +50,7 @@ class Scheduler(Actor):
         self._workers: list[Any] = []
         self._calls: deque[_Call] = deque()
         self._steps = 0
+        self._compiling: dict[int, asyncio.Task[None]] = {}  # by the id of the request that waits
         self._work_arrived = asyncio.Event()
         self._outbox: list[Progress] = []
         self._delivered = 0  # entries that have left the outbox
@@ -62,24 +66,32 @@ class Scheduler(Actor):
 
     async def submit(self, submissions: list[Submission], cancellations: list[int]) -> None:
         for submission in submissions:
-            self._planner.roster.add(submission)
+            if submission.sampling.grammar:
+                self._compiling[submission.id] = asyncio.create_task(self._add_later(submission))
+            else:
+                self._planner.roster.add(submission, time.monotonic())
         for request_id in cancellations:
+            if compiling := self._compiling.pop(request_id, None):
+                compiling.cancel()
             self._send(self._planner.cancel(request_id))
         self._work_arrived.set()
 
-    async def collect(self, received: int) -> tuple[int, list[Progress]]:
-        """Wait for progress. It is kept until a later call says that it was `received`."""
+    async def collect(self, received: int) -> tuple[int, list[Progress], int]:
+        """Wait for progress. It is kept until a later call says that it was `received`.
+
+        The count of preemptions comes along, so that it outlives this scheduler.
+        """
         del self._outbox[: received - self._delivered]
         self._delivered = received
         if not self._outbox:
             self._outbox_filled.clear()
             await self._outbox_filled.wait()
-        return received + len(self._outbox), self._outbox[:]
+        return received + len(self._outbox), self._outbox[:], self._planner.roster.preemptions
 
     async def load(self) -> Load:
         roster = self._planner.roster
-        counts = len(roster.running), len(roster.waiting), roster.pool.used, roster.preemptions
-        return Load(*counts, self._steps)
+        waiting = len(roster.waiting) + len(self._compiling)
+        return Load(len(roster.running), waiting, roster.pool.used, self._steps)
 
     # For the supervisor.
 
@@ -119,7 +131,23 @@ class Scheduler(Actor):
         """An error in the loop itself surfaces here, and gets this scheduler replaced."""
         return await asyncio.shield(self._driving)
 
+    async def _add_later(self, submission: Submission) -> None:
+        arrived = time.monotonic()
+        await self._compile_grammars([submission])
+        del self._compiling[submission.id]
+        self._planner.roster.add(submission, arrived)
+        self._work_arrived.set()
+
+    async def _compile_grammars(self, submissions: Iterable[Submission]) -> None:
+        """Have the sampling rank do it beside its steps, not in one."""
+        texts = {grammar.text for s in submissions if (grammar := s.sampling.grammar)}
+        if texts and self._workers:
+            sampler = self._workers[-self._settings.tensor_parallel_size]
+            with contextlib.suppress(RayError):  # a step will find it gone
+                await sampler.compile_grammars.remote(texts)
+
     async def _drive(self) -> Fault:
+        await self._compile_grammars(self._planner.roster.submissions())
         while True:
             self._dispatch()
             if self._calls:

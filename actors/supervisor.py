@@ -23,6 +23,7 @@ from actors.view import View
 from contracts.errors import StartupError
 from contracts.faults import Fault, FaultKind
 from contracts.model import ModelSpec
+from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from contracts.status import ActorStatus, Incident
 from execution.budget import plan_capacity
@@ -39,6 +40,7 @@ class Supervisor(Actor):
         super().__init__()
         self._settings, self._placement = settings, placement
         self._model: asyncio.Future[ModelSpec] = asyncio.Future()
+        self._vocabulary: asyncio.Future[Vocabulary] = asyncio.Future()
         self._view = replace(view, scheduler=None, failing_gpu=None)
         self._journal = Journal(view.incidents)
         self._changed = asyncio.Event()
@@ -48,9 +50,12 @@ class Supervisor(Actor):
         self._kv_lost = False
         self._failed_starts = 0  # since a group last served
 
-    async def provide(self, model: ModelSpec) -> None:
-        """It comes late: reading it takes as long as starting the actors does."""
-        self._model.set_result(model)
+    async def provide(self, late: ModelSpec | Vocabulary) -> None:
+        """These come late: reading them takes as long as starting the actors does."""
+        if isinstance(late, ModelSpec):
+            self._model.set_result(late)
+        else:
+            self._vocabulary.set_result(late)
 
     async def watch(self, version: int) -> View | None:
         """The view once it is newer than `version`, or None after a moment."""
@@ -70,7 +75,7 @@ class Supervisor(Actor):
     async def _run(self) -> None:
         self._scheduler = Child("scheduler", spawn(Scheduler, self._settings))
         while True:
-            self._memory = Memory(self._placement)
+            self._memory = Memory(self._placement, self._vocabulary)
             self._reserve = Reserve(self._memory, self._journal, self._publish)
             self._active = self._reserve.take()
             try:

@@ -15,6 +15,7 @@ from actors.base import Actor, off_loop, this_process
 from contracts.engine import RankSetup
 from contracts.faults import Fault
 from contracts.hardware import RegionHandle
+from contracts.requests import Vocabulary
 from contracts.steps import StepCost, StepPlan, StepResult
 from execution.budget import Footprint
 
@@ -35,6 +36,7 @@ class Worker(Actor):
         # Results and new plans shouldn't wait 5 ms for the launching thread to yield.
         sys.setswitchinterval(0.0005)
         self._thread = ThreadPoolExecutor(1, "launch")
+        self._compiler = ThreadPoolExecutor(1, "grammars")
         self._thread.submit(importlib.import_module, "execution.rank")
 
     async def last_words(self) -> str:
@@ -75,13 +77,24 @@ class Worker(Actor):
     async def measure(self, free_before: int) -> tuple[Footprint, StepCost]:
         return await off_loop(lambda: self._rank.measure(free_before), self._thread)
 
-    async def warm_up(self, pool: RegionHandle) -> int:
-        graphs = await off_loop(lambda: self._rank.warm_up(pool), self._thread)
+    async def warm_up(self, pool: RegionHandle, vocabulary: Vocabulary) -> int:
+        def learn() -> None:
+            if sampler := self._rank.runner.sampler:
+                sampler.grammars.learn(vocabulary)
+
+        graphs, _ = await asyncio.gather(
+            off_loop(lambda: self._rank.warm_up(pool), self._thread),
+            off_loop(learn, self._compiler),
+        )
         gc.freeze()  # a full collection of torch's objects would stall a step
         return graphs
 
     async def verify(self, weights_sum: int, sealed_blocks: array) -> tuple[bool, bool]:
         return await off_loop(lambda: self._rank.verify(weights_sum, sealed_blocks), self._thread)
+
+    async def compile_grammars(self, texts: set[str]) -> None:
+        if sampler := self._rank.runner.sampler:
+            await off_loop(lambda: sampler.grammars.compile(texts), self._compiler)
 
     async def step(self, plans: list[StepPlan]) -> list[StepResult] | Fault:
         return await asyncio.wrap_future(self._launcher.submit(plans))

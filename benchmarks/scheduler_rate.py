@@ -35,10 +35,10 @@ async def steps_a_second(workers, steps):
     await scheduler.resume.remote(1, workers, True)
     requests = [Submission(n, array("i", [n] * 128), 10**6) for n in range(REQUESTS)]
     await scheduler.submit.remote(requests, [])
-    received, _ = await scheduler.collect.remote(0)
+    received, *_ = await scheduler.collect.remote(0)
     first, began = received, time.perf_counter()
     while time.perf_counter() - began < SECONDS:
-        received, _ = await scheduler.collect.remote(received)
+        received, *_ = await scheduler.collect.remote(received)
     rate = (received - first) / REQUESTS / (time.perf_counter() - began)
     await scheduler.halt.remote()
     return rate

@@ -5,7 +5,31 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 # "fault": the request brought workers down while it ran alone.
-Finish = Literal["stop", "length", "fault"]
+# "stuck": its grammar ran into one of llguidance's limits.
+Finish = Literal["stop", "length", "fault", "stuck"]
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """What a worker needs to know of the tokenizer to follow grammars."""
+
+    tokenizer_json: str
+    size: int  # the model's, or the tokenizer's if that is larger
+    end_tokens: list[int] | None
+    thought_tokens: tuple[int, int] | None  # <think> and </think>
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    text: str  # in llguidance's form
+    # A thought before the answer is not held to the grammar.
+    thought: Literal["none", "allowed", "open"] = "none"
+
+
+class Penalties(NamedTuple):
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +41,11 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     min_p: float = 0.0
     seed: int = 0
+    penalties: Penalties | None = None
+    bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    grammar: Grammar | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to score beside the chosen one
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +59,24 @@ class Submission:
     stop_tokens: frozenset[int] = frozenset()
     cache_salt: bytes = b""
     answer: array = field(default_factory=lambda: array("i"))
+    scores_prompt: bool = False
+    has_siblings: bool = False  # other choices for the same prompt, with which it shares KV
+
+
+class Score(NamedTuple):
+    """Log-probabilities under the model itself, before penalties, grammar and temperature."""
+
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Opening(NamedTuple):
+    """What is known of a prompt once it has been computed."""
+
+    cached_tokens: int
+    queued_seconds: float
+    scores: list[Score]  # of each token but the first, if they were asked for
 
 
 class Progress(NamedTuple):
@@ -39,4 +86,5 @@ class Progress(NamedTuple):
     position: int  # in the answer
     token: int | None
     finish: Finish | None
-    cached_tokens: int
+    score: Score | None
+    opening: Opening | None  # at position 0

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from contracts import vllm_flags
 from contracts.errors import StartupError
@@ -37,6 +37,15 @@ def _json(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _origins(value: Any) -> Any:
+    """vLLM takes them as one word of JSON."""
+    return [origin for word in _listed(value) for origin in _listed(_json_list(word))]
+
+
+def _json_list(word: Any) -> Any:
+    return json.loads(word) if isinstance(word, str) and word.startswith("[") else word
 
 
 Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_size)]
@@ -123,6 +132,31 @@ class Settings(BaseModel):
     max_queued_requests: Annotated[int, Field(ge=0)] = 4096
     """Requests that may wait beyond `max_num_seqs`. More get a 429."""
 
+    api_key: Annotated[
+        list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(_listed)
+    ] = []
+    """Keys, one of which each request must bring. Default: `STILLUP_API_KEY` or `VLLM_API_KEY`."""
+    allowed_origins: Annotated[list[str], BeforeValidator(_origins)] = ["*"]
+    """The web origins whose pages may call the server."""
+    root_path: Annotated[str, Field(pattern=r"^(/.*)?$")] = ""
+    """A path prefix that a reverse proxy puts before the routes."""
+    max_body_mib: Annotated[float, Field(gt=0)] = 64.0
+    """The largest request body. A larger one gets a 413."""
+    max_logprobs: Annotated[int, Field(ge=0, le=1024)] = 20
+    """The most alternatives that a request may ask to have scored for each token."""
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json", "mistral", "none"], AnyCase
+    ] = "auto"
+    """The format of the model's tool calls. `auto` reads it from the chat template."""
+    enable_auto_tool_choice: bool = True
+    """Look for tool calls in answers whose `tool_choice` is `auto`."""
+    reasoning_parser: Annotated[Literal["auto", "deepseek_r1", "qwen3", "none"], AnyCase] = "auto"
+    """All but `none` move an answer's opening `<think>` text to its reasoning field."""
+    uvicorn_log_level: Annotated[
+        Literal["trace", "debug", "info", "warning", "error", "critical"], AnyCase
+    ] = "warning"
+    """`info` and below log a line for each HTTP request, without its prompt."""
+
     standby: bool = True
     """Keep a warm group of workers to take over after a fault."""
     step_timeout: Seconds | None = None
@@ -152,12 +186,18 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     given = {setting_name(name): value for name, value in values.items() if value is not None}
     if backend := os.environ.get("VLLM_ATTENTION_BACKEND"):
         given.setdefault("attention_backend", backend)
+    if key := key_from_environment():
+        given.setdefault("api_key", key)
     if idle := [name for name in given if name in vllm_flags.WITHOUT_EFFECT]:
         print(f"These settings have no effect in Stillup: {', '.join(idle)}.", file=sys.stderr)
     try:
         return Settings.model_validate({k: v for k, v in given.items() if k not in idle})
     except ValidationError as error:
         raise StartupError(" ".join(map(_explain, error.errors()))) from None
+
+
+def key_from_environment() -> str | None:
+    return os.environ.get("STILLUP_API_KEY") or os.environ.get("VLLM_API_KEY")
 
 
 def setting_name(written: object) -> str:
@@ -177,4 +217,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return explain_unknown(name, Settings.model_fields)
     if problem["type"] == "missing":
         return f"The setting {name} is required."
+    if name == "api_key":
+        return "api_key must be text that isn't empty."
     return f"{name} can't be {problem['input']!r}: {problem['msg']}."

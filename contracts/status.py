@@ -37,5 +37,4 @@ class Load:
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
-    preemptions: int = 0
     steps: int = 0

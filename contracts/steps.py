@@ -2,8 +2,9 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from contracts.requests import Sampling
+from contracts.requests import Sampling, Score
 
 # In place of a token that a step in flight has yet to sample. The worker has it on the device.
 LAST_SAMPLED = -1
@@ -11,6 +12,24 @@ LAST_SAMPLED = -1
 
 def _ints() -> array:
     return array("i")
+
+
+class Arrival(NamedTuple):
+    """A request takes a slot. Whatever the sampler keeps about it is rebuilt from this."""
+
+    slot: int
+    sampling: Sampling
+    prompt_length: int = 0
+    tokens: array = _ints()  # all that are known, if penalties or a grammar need them
+    early_stops: frozenset[int] = frozenset()  # forbidden until it has `min_tokens`
+
+
+class Scoring(NamedTuple):
+    """A piece of a prompt whose tokens are to be scored."""
+
+    piece: int
+    following: array  # the prompt's next token, for each of the piece's that has one
+    rivals: int
 
 
 @dataclass(slots=True)
@@ -31,7 +50,8 @@ class StepPlan:
     tokens: array = field(default_factory=_ints)  # of all pieces, end to end
     sampled: array = field(default_factory=_ints)  # the pieces that yield a new token
     new_blocks: array = field(default_factory=_ints)  # triples: slot, place in its table, block
-    arrivals: list[tuple[int, Sampling]] = field(default_factory=list)  # by slot
+    arrivals: list[Arrival] = field(default_factory=list)
+    scorings: list[Scoring] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +60,9 @@ class StepResult:
     sequence: int
     tokens: list[int]  # one for each of the plan's `sampled`; empty from ranks that don't sample
     seconds: float  # on the device
+    scores: dict[int, Score] = field(default_factory=dict)  # by place in `tokens`
+    prompt_scores: list[list[Score]] = field(default_factory=list)  # for each of its `scorings`
+    stuck: list[int] = field(default_factory=list)  # places in `tokens` whose grammar failed
 
 
 @dataclass(frozen=True, slots=True)

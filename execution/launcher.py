@@ -7,7 +7,8 @@ import torch
 
 from contracts.faults import Fault, FaultKind
 from contracts.steps import StepPlan, StepResult
-from execution.runner import Launch, Runner
+from execution.launch import Launch
+from execution.runner import Runner
 
 Outcome = list[StepResult] | Fault
 

@@ -1,7 +1,5 @@
 """Launching planned steps on one rank, without waiting for the device."""
 
-import time
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,42 +7,18 @@ from torch import Tensor
 from attention.interface import AttentionBatch, AttentionSetup, StepKind
 from attention.loading import first_working
 from contracts.engine import RankSetup
-from contracts.steps import StepPlan, StepResult
+from contracts.steps import StepPlan
 from execution.budget import pool_layout
 from execution.graphs import Graphs, graph_sizes
 from execution.inputs import StepInputs
 from execution.integrity import SealedPool
+from execution.launch import Launch
 from execution.sampler import Sampler
+from execution.scores import SCORED_ROWS, PendingScores
 from gpu_ops.selection import ops_for
 from gpu_ops.transfer import upload
 from modeling.collectives import Collectives
 from modeling.decoder import Decoder
-
-
-class Launch:
-    """A step that the device may still be working on."""
-
-    def __init__(self, plan: StepPlan, device: torch.device) -> None:
-        self._plan = plan
-        self._tokens: Tensor | None = None
-        self._seconds = -time.perf_counter()
-        self._events: list[torch.cuda.Event] = []
-        if device.type == "cuda":
-            self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2)]
-            self._events[0].record()
-
-    def close(self, tokens: Tensor | None) -> None:
-        self._tokens = None if tokens is None else tokens.to("cpu", non_blocking=True)
-        self._seconds += time.perf_counter()
-        if self._events:
-            self._events[1].record()
-
-    def wait(self) -> StepResult:
-        if self._events:
-            self._events[1].synchronize()
-            self._seconds = self._events[0].elapsed_time(self._events[1]) / 1000
-        tokens = [] if self._tokens is None else self._tokens.tolist()
-        return StepResult(self._plan.epoch, self._plan.sequence, tokens, self._seconds)
 
 
 class Runner:
@@ -60,7 +34,9 @@ class Runner:
         self.setup, self.device, self._group = setup, device, group
         self.ops = ops_for(setup.device)
         self._decoder = Decoder(model, shard, weights, self.ops, group)
-        self._sampler = Sampler(settings.max_num_seqs, self.ops)
+        self.sampler: Sampler | None = None  # one rank samples, and tells the others of its stage
+        if shard.last_stage and shard.lane == 0:
+            self.sampler = Sampler(settings.max_num_seqs, model.vocab, self.ops, device)
         self.graphs = Graphs()
         max_rows = max(setup.step_tokens, graph_sizes(setup.step_tokens)[-1])
         self._inputs = StepInputs(setup, max_rows, device)
@@ -90,17 +66,21 @@ class Runner:
     def launch(self, plan: StepPlan) -> Launch:
         launch = Launch(plan, self.device)
         logits = self.forward(plan)
-        tokens = None if logits is None else self._sample(plan, logits)
+        if self.sampler:
+            for arrival in plan.arrivals:
+                self.sampler.seat(arrival)
+        if logits is not None:
+            self._sample(plan, logits, launch)
+        if plan.scorings and self.setup.shard.last_stage:
+            self._score_prompts(plan, launch)
         if len(self._inputs.filled_blocks):
             self.pool.seal(self._inputs.filled_blocks)
-        launch.close(tokens)
+        launch.close()
         return launch
 
     def forward(self, plan: StepPlan) -> Tensor | None:
         """The logits of the plan's sampled pieces, if it has any and this is the last stage."""
         shard, tokens = self.setup.shard, len(plan.tokens)
-        for slot, sampling in plan.arrivals:
-            self._sampler.seat(slot, sampling)
         kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
         batch = self.stage(plan, self.graphs.rows_for(kind, tokens))
         if not shard.first_stage:
@@ -129,13 +109,28 @@ class Runner:
         positions, places = inputs.positions(rows), inputs.places(rows)
         self._decoder.forward(hidden, positions, places, self.pool.pages, self.attention)
 
-    def _sample(self, plan: StepPlan, logits: Tensor) -> Tensor | None:
-        batch, leader = self.attention.batch, self.setup.shard.lane == 0
+    def _sample(self, plan: StepPlan, logits: Tensor, launch: Launch) -> None:
+        batch, sampler = self.attention.batch, self.sampler
         slots = batch.slots[plan.sampled]
-        if leader:
-            tokens = self._sampler.sample(logits, slots, batch.lengths[plan.sampled])
+        if sampler:
+            tokens = sampler.sample(logits, slots, batch.lengths[plan.sampled])
+            launch.tokens = tokens.to("cpu", non_blocking=True)
+            launch.scores = sampler.score(logits, tokens, slots)
+            launch.stuck = sampler.grammars.stuck(slots)
         else:
             tokens = logits.new_empty(len(slots), dtype=torch.int32)
         self._group.broadcast(tokens)
         self._inputs.last_sampled[upload(slots.astype(np.int64), self.device)] = tokens
-        return tokens if leader else None
+
+    def _score_prompts(self, plan: StepPlan, launch: Launch) -> None:
+        first_rows = self.attention.batch.first_rows
+        for piece, following, rivals in plan.scorings:
+            hidden = self._hidden[first_rows[piece] :][: len(following)]
+            tokens, scores = upload(np.array(following), self.device), PendingScores()
+            for rows, some in zip(
+                hidden.split(SCORED_ROWS), tokens.split(SCORED_ROWS), strict=True
+            ):
+                logits = self._decoder.logits(rows)  # every lane has a part in this
+                if self.sampler:
+                    scores.add(logits, some, [rivals] * len(rows))
+            launch.prompt_scores.append(scores)

@@ -1,29 +1,68 @@
-"""Drawing each request's next token on the device."""
+"""Drawing each request's next token on the device. A step does only what its requests ask for."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from contracts.requests import Sampling
+from contracts.steps import Arrival
+from execution.grammars import Grammars
+from execution.penalties import Biases, Repeats
+from execution.scores import SCORED_ROWS, PendingScores
 from gpu_ops.noise import noise_keys
 from gpu_ops.torch_ops import TorchOps
 from gpu_ops.transfer import upload
 
+_UNSCORED = -1
+
 
 class Sampler:
-    def __init__(self, slots: int, ops: TorchOps) -> None:
+    def __init__(self, slots: int, vocab: int, ops: TorchOps, device: torch.device) -> None:
         self._ops = ops
         self._seeds = np.zeros(slots, np.uint64)
         self._filters = np.zeros((slots, 4), np.float32)
         self._filtered = np.zeros(slots, bool)
+        self._shaped = np.zeros(slots, bool)
+        self._rivals = np.full(slots, _UNSCORED)
+        self._repeats, self._biases = Repeats(slots, vocab, ops, device), Biases(slots)
+        self.grammars = Grammars(slots, ops)
 
-    def seat(self, slot: int, sampling: Sampling) -> None:
+    def seat(self, arrival: Arrival) -> None:
+        slot, sampling = arrival.slot, arrival.sampling
         self._seeds[slot] = sampling.seed % 2**64
         self._filters[slot] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         limited = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         self._filtered[slot] = limited and sampling.temperature > 0
+        self._rivals[slot] = _UNSCORED if sampling.logprobs is None else sampling.logprobs
+        shapers = self._repeats, self._biases, self.grammars
+        for shaper in shapers:
+            shaper.seat(arrival)
+        self._shaped[slot] = any(shaper.in_use[slot] for shaper in shapers)
 
     def sample(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> Tensor:
+        if not self._shaped[slots].any():
+            return self._draw(logits, slots, positions)
+        logits = logits.to(torch.float32, copy=True)  # 16 bits would round a small penalty away
+        self._repeats.apply(logits, slots)
+        self._biases.apply(logits, slots, positions)
+        self.grammars.apply(logits, slots)
+        tokens = self._draw(logits, slots, positions)
+        self.grammars.expect(tokens, slots)
+        self._repeats.count(tokens, slots)
+        return tokens
+
+    def score(
+        self, logits: Tensor, tokens: Tensor, slots: np.ndarray
+    ) -> tuple[list[int], PendingScores]:
+        """The rows whose requests want scores, and those scores."""
+        rivals, scores = self._rivals[slots], PendingScores()
+        wanted = np.flatnonzero(rivals != _UNSCORED)
+        for first in range(0, len(wanted), SCORED_ROWS):
+            some = wanted[first : first + SCORED_ROWS]
+            rows = upload(some, logits.device)
+            scores.add(logits[rows], tokens[rows], rivals[some].tolist())
+        return wanted.tolist(), scores
+
+    def _draw(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> Tensor:
         device, filters = logits.device, self._filters[slots]
         if not logits.is_cuda and not filters[:, 0].any():
             return logits.argmax(dim=1).int()  # noise is slow to make on a CPU

@@ -6,19 +6,21 @@ pool that the active group is using.
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from attention.choice import GATHERED_KEYS
 from attention.interface import StepKind
-from contracts.requests import Sampling
-from contracts.steps import StepCost, StepPlan
+from contracts.requests import Penalties, Sampling
+from contracts.steps import Arrival, StepCost, StepPlan
 from execution.graphs import graph_sizes
 from execution.runner import Runner
 from kv.blocks import SCRATCH_BLOCK
 
 _FILTERED = Sampling(temperature=1.0, top_p=0.9, top_k=20)
+_LAVISH = replace(_FILTERED, penalties=Penalties(1, 1, 2), bias=((0, 1.0),), logprobs=20)
 
 
 def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTERED) -> StepPlan:
@@ -34,7 +36,7 @@ def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTER
         decodes=int(np.cumprod(np.equal(counts, 1)).sum()),
         tokens=array("i", [0]) * sum(counts),
         sampled=slots,
-        arrivals=[(slot, sampling) for slot in slots],
+        arrivals=[Arrival(slot, sampling) for slot in slots],
     )
 
 
@@ -42,6 +44,9 @@ def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
     for tokens in (1, 2, 40, *runner.attention.warm_up_rows):
         runner.launch(made_up_plan(_filling(runner, tokens, decodes=1))).wait()
+    runner.launch(made_up_plan([(0, 1)], _LAVISH)).wait()
+    logits = torch.zeros(1, runner.setup.model.vocab, device=runner.device)
+    runner.ops.mask(logits, logits[0, :1].long(), logits[:, ::32].int())
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
 
 
@@ -53,7 +58,7 @@ def run_largest_step(runner: Runner) -> None:
     depth = -(-GATHERED_KEYS // len(pieces))
     pieces = [(min(depth, setup.context - count), count) for _, count in pieces]
     pieces[0] = (setup.context - pieces[0][1], pieces[0][1])
-    runner.launch(made_up_plan(pieces)).wait()
+    runner.launch(made_up_plan(pieces, _LAVISH)).wait()
 
 
 def measure_cost(runner: Runner) -> StepCost:

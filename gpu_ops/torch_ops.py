@@ -9,7 +9,7 @@ from torch import Tensor
 from gpu_ops.noise import gumbel_noise
 
 _CHECKSUM_WORDS = 2**22  # summed at a time, to bound the 64-bit copy
-_SORTED_ROWS = 16
+_ROWS = 16  # of logits at a time, to bound the temporaries
 
 
 class Linear(NamedTuple):
@@ -75,9 +75,28 @@ class TorchOps:
             pool.flatten(0, 1).view(torch.uint8)[places] = new.to(pool.dtype).view(torch.uint8)
         return q.to(qkv.dtype)
 
+    def penalize(self, logits: Tensor, rows: Tensor, seen: Tensor, penalties: Tensor) -> None:
+        """`rows` pairs a row of `logits` with one of `seen`: 2 * count in the answer + in prompt.
+
+        `penalties` has (presence, frequency, repetition) for each pair.
+        """
+        for pairs, some in zip(rows.split(_ROWS), penalties.split(_ROWS), strict=True):
+            presence, frequency, repetition = some[:, :, None].unbind(1)
+            values, marks = logits[pairs[:, 0]], seen[pairs[:, 1]]
+            repeated = torch.where(values > 0, values / repetition, values * repetition)
+            repeated -= frequency * (marks >> 1) + presence * (marks > 1)
+            logits[pairs[:, 0]] = torch.where(marks > 0, repeated, values)
+
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """Forbid in each of `rows` the tokens whose bit is 0, in int32 words, lowest first."""
+        shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+        for some, words in zip(rows.split(_ROWS), bits.split(_ROWS), strict=True):
+            allowed = ((words.view(torch.uint8)[:, :, None] >> shifts) & 1).flatten(1)
+            logits[some] = logits[some].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
+
     def logit_floors(self, logits: Tensor, filters: Tensor) -> Tensor:
         """The least logit of each row that passes its (temperature, top-k, top-p, min-p)."""
-        pieces = zip(logits.split(_SORTED_ROWS), filters.split(_SORTED_ROWS), strict=True)
+        pieces = zip(logits.split(_ROWS), filters.split(_ROWS), strict=True)
         return torch.cat([_sorted_floors(*piece) for piece in pieces])
 
     def sample(self, logits: Tensor, temperatures: Tensor, floors: Tensor, keys: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gpu_ops.kernels import checksum, elementwise, matvec, rope, sampling
+from gpu_ops.kernels import checksum, elementwise, matvec, rope, sampling, shaping
 from gpu_ops.torch_ops import Linear, Norm, TorchOps
 
 
@@ -12,6 +12,8 @@ class TritonOps(TorchOps):
     normalize = staticmethod(elementwise.normalize)
     gate = staticmethod(elementwise.gate)
     rotate_and_store = staticmethod(rope.rotate_and_store)
+    penalize = staticmethod(shaping.penalize)
+    mask = staticmethod(shaping.mask)
     logit_floors = staticmethod(sampling.logit_floors)
     sample = staticmethod(sampling.sample)
     checksums = staticmethod(checksum.checksums)

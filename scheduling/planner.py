@@ -1,16 +1,16 @@
 """The scheduler's loop as plain calls: plan a step, commit its result, rewind after a fault."""
 
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import islice
 
 from contracts.faults import FaultKind
-from contracts.requests import Finish, Progress
+from contracts.requests import Finish, Progress, Score
 from contracts.settings import Settings
-from contracts.steps import LAST_SAMPLED, StepCost, StepPlan, StepResult
+from contracts.steps import LAST_SAMPLED, StepPlan, StepResult
 from scheduling.faults import Backend, FaultPolicy, Verdict, is_suspect
 from scheduling.request import Request, Seat
 from scheduling.roster import Roster
+from scheduling.step import Step
 from scheduling.timing import STEP_SECONDS, StepClock
 
 _SMALLEST_CHUNK = 16  # a step's first prompt gets this much, however slow the device
@@ -18,16 +18,6 @@ _SMALLEST_CHUNK = 16  # a step's first prompt gets this much, however slow the d
 # this many steps.
 MIXED_TOKENS = 512
 BACKLOG_STEPS = 48
-
-
-@dataclass(slots=True)
-class Step:
-    """A plan, and what its result will mean."""
-
-    plan: StepPlan
-    seats: list[Seat] = field(default_factory=list)
-    pairs: float = 0.0
-    seconds: float = 0.0  # predicted
 
 
 class Planner:
@@ -43,7 +33,7 @@ class Planner:
 
     def plan(self, now: float) -> Step | None:
         """The next step, assuming that those in flight succeed. None if there is nothing to add."""
-        step = Step(StepPlan(self._epoch, self._sequence))
+        step = Step(StepPlan(self._epoch, self._sequence), self._settings.block_size)
         budget = self.policy.token_budget(now)
         if suspect := self._running_suspect():
             if not self.in_flight:
@@ -52,9 +42,9 @@ class Planner:
                     self._plan_chunk(step, suspect, budget)
         elif self._settings.enable_chunked_prefill:
             self._plan_decodes(step, list(self.roster.running.values()), budget)
-            self._plan_prompts(step, budget)
+            self._plan_prompts(step, budget, now)
         else:
-            self._plan_prompts(step, budget)
+            self._plan_prompts(step, budget, now)
             if not step.seats:
                 self._plan_decodes(step, list(self.roster.running.values()), budget)
         if not step.seats:
@@ -75,9 +65,15 @@ class Planner:
         for seat, start, count in zip(step.seats, plan.starts, plan.counts, strict=True):
             if seat.request.seat is seat:
                 self.roster.advance(seat, start + count)
+        for scoring, scores in zip(plan.scorings, result.prompt_scores, strict=True):
+            request, start = step.seats[scoring.piece].request, plan.starts[scoring.piece]
+            if request.opening:
+                request.opening.scores[start : start + len(scores)] = scores
         progress = [
-            self._append(seat.request, token)
-            for piece, token in zip(plan.sampled, result.tokens, strict=True)
+            self._end(seat.request, None, "stuck")
+            if place in result.stuck
+            else self._append(seat.request, token, result.scores.get(place))
+            for place, (piece, token) in enumerate(zip(plan.sampled, result.tokens, strict=True))
             if (seat := step.seats[piece]).request.seat is seat
         ]
         return progress + self._review(after_commit=True)
@@ -135,12 +131,12 @@ class Planner:
             if position == len(seat.blocks) * block_size and not self.roster.grow(seat):
                 continue
             step.plan.tokens.append(request.tokens[position] if unplanned == 1 else LAST_SAMPLED)
-            self._add_piece(step, seat, 1)
+            step.add(seat, 1)
             if len(step.seats) == limit:
                 break
         step.plan.decodes = len(step.seats)
 
-    def _plan_prompts(self, step: Step, budget: int) -> None:
+    def _plan_prompts(self, step: Step, budget: int, now: float) -> None:
         if step.seats:
             # Decodes leave the matrix units idle, so prompts come nearly free in small pieces.
             share = max(MIXED_TOKENS, len(step.seats) * 2, self._backlog() // BACKLOG_STEPS)
@@ -148,7 +144,7 @@ class Planner:
         for seat in self.roster.running.values():
             if seat.unplanned > 1 and not self._plan_chunk(step, seat, budget):
                 return
-        while len(step.plan.tokens) < budget and (newcomer := self.roster.admit()):
+        while len(step.plan.tokens) < budget and (newcomer := self.roster.admit(now)):
             if is_suspect(newcomer.request) or not self._plan_chunk(step, newcomer, budget):
                 return
 
@@ -172,45 +168,29 @@ class Planner:
         count = min(seat.unplanned, budget - len(plan.tokens), in_time)
         if count > 0:
             plan.tokens.extend(seat.request.tokens[seat.planned : seat.planned + count])
-            self._add_piece(step, seat, count)
+            step.add(seat, count)
         return seat.unplanned == 0
 
-    def _add_piece(self, step: Step, seat: Seat, count: int) -> None:
-        plan, start = step.plan, seat.planned
-        seat.planned = end = start + count
-        if end > seat.announced * self._settings.block_size:
-            self._announce(plan, seat)
-        if end >= len(seat.request.tokens):
-            plan.sampled.append(len(step.seats))
-        plan.slots.append(seat.slot)
-        plan.starts.append(start)
-        plan.counts.append(count)
-        step.seats.append(seat)
-        step.pairs += StepCost.pairs(start, count)
-
-    def _announce(self, plan: StepPlan, seat: Seat) -> None:
-        if not seat.announced:
-            plan.arrivals.append((seat.slot, seat.request.submission.sampling))
-        needed = -(-seat.planned // self._settings.block_size)
-        for index in range(seat.announced, needed):
-            plan.new_blocks.extend((seat.slot, index, seat.blocks[index]))
-        seat.announced = needed
-
-    def _append(self, request: Request, token: int) -> Progress:
+    def _append(self, request: Request, token: int, score: Score | None) -> Progress:
         submission = request.submission
         if token in submission.stop_tokens:
-            return self._end(request, token, "stop")
+            return self._end(request, token, "stop", score)
         if len(request.tokens) + 1 >= submission.max_length:
-            return self._end(request, token, "length")
-        progress = _progress(request, token, None)
+            return self._end(request, token, "length", score)
+        progress = _progress(request, token, None, score)
         request.tokens.append(token)
         return progress
 
-    def _end(self, request: Request, token: int | None, finish: Finish) -> Progress:
+    def _end(
+        self, request: Request, token: int | None, finish: Finish, score: Score | None = None
+    ) -> Progress:
         self.roster.remove(request.submission.id)
-        return _progress(request, token, finish)
+        return _progress(request, token, finish, score)
 
 
-def _progress(request: Request, token: int | None, finish: Finish | None) -> Progress:
+def _progress(
+    request: Request, token: int | None, finish: Finish | None, score: Score | None
+) -> Progress:
     position = len(request.tokens) - len(request.submission.prompt)
-    return Progress(request.submission.id, position, token, finish, request.cached_tokens or 0)
+    opening = None if position else request.opening
+    return Progress(request.submission.id, position, token, finish, score, opening)

@@ -2,24 +2,43 @@
 
 from dataclasses import dataclass
 
-from contracts.requests import Submission
+from contracts.requests import Opening, Submission
 from kv.blocks import BlockHashes
 
 
 class Request:
     """Prefill, decode, preemption and recovery all compute more of the known `tokens`."""
 
-    __slots__ = ("cached_tokens", "hashes", "seat", "strikes", "submission", "tokens", "trial_end")
-
-    def __init__(self, submission: Submission, block_size: int) -> None:
+    def __init__(self, submission: Submission, block_size: int, arrived: float) -> None:
         self.submission = submission
         self.tokens = submission.prompt + submission.answer
         self.hashes = BlockHashes(self.tokens, block_size, submission.cache_salt)
         self.seat: Seat | None = None
-        self.cached_tokens: int | None = None  # found at its first admission
+        self.arrived = arrived
+        self.opening: Opening | None = None  # from its first admission on
+        # A running request, and the position up to which it is computing this one's prefix.
+        self.awaited: tuple[Seat, int] | None = None
         # Faults that found it in flight. They are forgiven once it computes up to `trial_end`.
         self.strikes = 0
         self.trial_end = 0
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.submission.scores_prompt and len(self.tokens) == len(self.submission.prompt)
+
+    @property
+    def reusable_tokens(self) -> int:
+        """Those whose logits it has no need of. So no shared block is ever written."""
+        if self.is_scoring:
+            return len(self.opening.scores) if self.opening else 0
+        return len(self.tokens) - 1
+
+    @property
+    def awaits_prefix(self) -> bool:
+        if self.awaited is None:
+            return False
+        seat, end = self.awaited
+        return seat.request.seat is seat and seat.computed < end
 
 
 @dataclass(slots=True, eq=False)

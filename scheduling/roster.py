@@ -1,14 +1,17 @@
 """Who waits and who runs, and the blocks that each running request holds."""
 
+import bisect
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import islice
 
-from contracts.requests import Submission
+from contracts.requests import Opening, Submission
 from kv.blocks import BlockPool
 from scheduling.request import Request, Seat
 
 # A newcomer waits for a prefix that another request is computing, if it saves this many blocks.
 _WORTH_WAITING = 4
+_MOST_PASSED = 256
 
 
 class Roster:
@@ -21,8 +24,12 @@ class Roster:
         self._prefix_caching = prefix_caching
         self._free_slots = list(reversed(range(slots)))
 
-    def add(self, submission: Submission) -> None:
-        self.waiting[submission.id] = Request(submission, self._block_size)
+    def add(self, submission: Submission, now: float = 0.0) -> None:
+        self.waiting[submission.id] = Request(submission, self._block_size, now)
+
+    def submissions(self) -> Iterator[Submission]:
+        yield from (seat.request.submission for seat in self.running.values())
+        yield from (request.submission for request in self.waiting.values())
 
     def is_open(self, request: Request) -> bool:
         return request.seat is not None or request.submission.id in self.waiting
@@ -32,29 +39,22 @@ class Roster:
             self._vacate(seat)
         self.waiting.pop(request_id, None)
 
-    def admit(self) -> Seat | None:
-        """Seat the first in line, if all its known tokens fit. Nobody jumps the queue."""
-        if not self.waiting or not self._free_slots:
-            return None
-        request, size = next(iter(self.waiting.values())), self._block_size
-        # The last token is always computed, for its logits. So no shared block is ever written.
-        reusable = (len(request.tokens) - 1) // size if self._prefix_caching else 0
-        blocks = self.pool.match(request.hashes.first(reusable))
-        missing = -(-len(request.tokens) // size) - len(blocks)
-        # A spare block for each running request, or the newcomer would soon be preempted.
-        if self.pool.available_after_sharing(blocks) < missing + len(self.running):
-            return None
-        if (later := len(blocks) + _WORTH_WAITING - 1) < reusable and self._coming(request, later):
-            return None
-        found = len(blocks) * size
-        self.pool.share(blocks)
-        blocks += [self.pool.allocate() for _ in range(missing)]
-        if request.cached_tokens is None:
-            request.cached_tokens = min(found, len(request.submission.prompt))
-        request.seat = Seat(request, self._free_slots.pop(), blocks, found, found)
-        self.running[request.submission.id] = request.seat
-        del self.waiting[request.submission.id]
-        return request.seat
+    def admit(self, now: float) -> Seat | None:
+        """Seat the first in line, if it fits. Only those who await a prefix are passed."""
+        size = self._block_size
+        for request in islice(self.waiting.values(), _MOST_PASSED if self._free_slots else 0):
+            if request.awaits_prefix:
+                continue
+            reusable = request.reusable_tokens // size if self._caches(request) else 0
+            blocks = self.pool.match(request.hashes.first(reusable))
+            request.awaited = self._coming(request, range(len(blocks), reusable))
+            if request.awaited:
+                continue
+            missing = -(-len(request.tokens) // size) - len(blocks)
+            # A spare block for each running request, or the newcomer would soon be preempted.
+            fits = self.pool.available_after_sharing(blocks) >= missing + len(self.running)
+            return self._seat(request, blocks, missing, now) if fits else None
+        return None
 
     def grow(self, seat: Seat) -> bool:
         """Give a seat one more block, preempting the newest. False if it was the newest itself."""
@@ -75,7 +75,7 @@ class Roster:
     def advance(self, seat: Seat, computed: int) -> None:
         """Record committed tokens, and cache the blocks that they fill."""
         size = self._block_size
-        if self._prefix_caching and computed // size > seat.computed // size:
+        if computed // size > seat.computed // size and self._caches(seat.request):
             for index in range(seat.computed // size, computed // size):
                 self.pool.publish(seat.blocks[index], seat.request.hashes[index])
         seat.computed = computed
@@ -96,14 +96,33 @@ class Roster:
             seat.planned = seat.computed = seat.computed - seat.computed % self._block_size
             seat.announced = 0
 
-    def _coming(self, request: Request, index: int) -> bool:
-        """Whether a running request is about to put this block of `request` in the cache."""
-        end = (index + 1) * self._block_size
-        return any(
-            seat.computed < end <= len(seat.request.tokens)
-            and seat.request.hashes[index] == request.hashes[index]
-            for seat in self.running.values()
-        )
+    def _caches(self, request: Request) -> bool:
+        return self._prefix_caching or request.submission.has_siblings
+
+    def _coming(self, request: Request, wanted: range) -> tuple[Seat, int] | None:
+        """Who is about to cache enough of these blocks of `request`, and up to what position."""
+        size, enough = self._block_size, 1 if request.submission.has_siblings else _WORTH_WAITING
+        if len(wanted) < enough:
+            return None
+        index, ours = wanted[enough - 1], request.hashes
+        for seat in self.running.values():
+            known, theirs = len(seat.request.tokens), seat.request.hashes
+            if seat.computed < (index + 1) * size <= known and theirs[index] == ours[index]:
+                both = range(min(wanted.stop, known // size))
+                alike = bisect.bisect_left(both, True, key=lambda n: theirs[n] != ours[n])
+                return seat, alike * size
+        return None
+
+    def _seat(self, request: Request, cached: list[int], missing: int, now: float) -> Seat:
+        found = len(cached) * self._block_size
+        self.pool.share(cached)
+        blocks = cached + [self.pool.allocate() for _ in range(missing)]
+        if request.opening is None:
+            request.opening = Opening(found, now - request.arrived, [])
+        request.seat = Seat(request, self._free_slots.pop(), blocks, found, found)
+        self.running[request.submission.id] = request.seat
+        del self.waiting[request.submission.id]
+        return request.seat
 
     def _vacate(self, seat: Seat) -> None:
         # Steps in flight may still write these blocks, but a later owner's steps run after them.

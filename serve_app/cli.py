@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from contracts.errors import StartupError
-from contracts.settings import parse_settings
+from contracts.settings import key_from_environment, parse_settings
 from serve_app.flags import Parser, given_settings
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    commands = {"serve": _serve, "plan": _plan}
+    commands = {"serve": _serve, "plan": _plan, "status": _status}
     top = argparse.ArgumentParser(
         prog="stillup", description="An LLM inference server whose streams survive faults."
     )
@@ -62,3 +62,19 @@ def _plan(words: Sequence[str]) -> None:
         print(plan.serve_config(settings, flags.host, flags.port), end="")
     else:
         plan.print_plan(plan.plan_for(settings, flags.gpus))
+
+
+def _status(words: Sequence[str]) -> None:
+    from serve_app import status
+
+    parser = Parser("stillup status", "Show a running server's actors, load and incidents.")
+    parser.add_argument("url", nargs="?", help="Default: made of --host and --port.")
+    parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
+    parser.add_argument("--port", type=int, default=8000, help="Default: %(default)s.")
+    parser.add_argument(
+        "--api-key",
+        default=key_from_environment(),
+        help="Default: STILLUP_API_KEY or VLLM_API_KEY.",
+    )
+    flags = parser.read(words)
+    status.show(flags.url or f"http://{flags.host}:{flags.port}", flags.api_key)

@@ -17,8 +17,10 @@ from actors.owner import Owner
 from actors.view import View
 from contracts.errors import RequestError
 from contracts.model import ModelSpec
+from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from contracts.status import ActorStatus, Load
+from serve_app.metrics import Metrics
 from serve_app.streams import Streams
 
 _BAN_SECONDS = 600.0
@@ -26,13 +28,20 @@ _LOAD_SECONDS = 1.0
 
 
 class Engine:
-    def __init__(self, settings: Settings, model: asyncio.Future[ModelSpec]) -> None:
-        self.settings, self._model = settings, model
+    def __init__(
+        self,
+        settings: Settings,
+        model: asyncio.Future[ModelSpec],
+        vocabulary: asyncio.Future[Vocabulary],
+        replica: str,
+    ) -> None:
+        self.settings, self._model, self.replica = settings, model, replica
         self.names = settings.served_model_name or [settings.model]
-        self.streams = Streams(self._on_progress)
+        self.metrics = Metrics(self.names[0], replica)
+        self.streams = Streams(self.metrics, self._on_progress)
         self.request_ids = itertools.count()
         self.seeds = random.Random(settings.seed)
-        self._owner = Owner(settings, model, self._on_view)
+        self._owner = Owner(settings, [model, vocabulary], self._on_view)
         self._started = self._draining = self._overdue = False
         self._outage: asyncio.TimerHandle | None = None
         self._banned: dict[bytes, float] = {}  # prompts that brought workers down, and until when
@@ -118,17 +127,20 @@ class Engine:
             "reason": view.reason or None,
             "epoch": view.epoch,
             "model": self.names[0],
+            "replica": self.replica,
             "max_model_len": view.capacity.context,
             "actors": [{k: v for k, v in asdict(a).items() if v is not None} for a in actors],
             "requests": {"running": load.running, "waiting": load.waiting},
             "kv": {"total_blocks": view.capacity.blocks, "used_blocks": load.used_blocks},
-            "preemptions": load.preemptions,
+            "tokens": self.metrics.tokens,
+            "preemptions": self.streams.preemptions,
             "steps": load.steps,
             "incidents": [asdict(incident) for incident in view.incidents],
         }
 
     def _on_view(self, view: View) -> None:
         self.streams.connect(view.scheduler)
+        self.metrics.note_incidents(view.incidents)
         if view.phase == "serving" or not (self._outage or self._overdue):
             self._restart_outage_clock()
 

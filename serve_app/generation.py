@@ -1,19 +1,18 @@
 """One HTTP request's choices, from validated prompts to pieces of text."""
 
 import asyncio
+import secrets
 from array import array
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from contracts.errors import RequestError
-from contracts.requests import Sampling, Submission
+from contracts.requests import Sampling, Score, Submission
 from serve_app.bodies import MAX_CHOICES, GenerationBody
 from serve_app.detokenizer import Detokenizer
 from serve_app.engine import Engine
 from serve_app.streams import Stream
-from serve_app.text import Text
-
-_GREEDY_BELOW = 1e-5
 
 
 @dataclass(slots=True)
@@ -24,6 +23,7 @@ class Delta:
     first: bool
     text: str
     tokens: list[int]
+    scores: list[Score]
     finish_reason: str | None
 
 
@@ -32,7 +32,7 @@ class _Choice:
     stream: Stream
     detokenizer: Detokenizer
     read: int = 0  # tokens of the answer
-    ended: bool = False
+    ending: str | None = None
 
 
 class Generation:
@@ -41,75 +41,85 @@ class Generation:
     def __init__(
         self,
         engine: Engine,
-        text: Text,
         body: GenerationBody,
         prompts: list[array],
-        continues_prompt: bool,
+        sampling: Sampling,
+        stop_tokens: frozenset[int],
+        detokenizer: Callable[[array], Detokenizer],
+        scores_prompts: bool = False,
     ) -> None:
         if len(prompts) * body.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices.", param="n")
-        check_token_ids(body.stop_token_ids, engine, "stop_token_ids")
-        self._engine, self._body, self._prompts = engine, body, prompts
+        self._engine, self._body, self.prompts = engine, body, prompts
+        self._scores_prompts = scores_prompts
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
-        stop_tokens = frozenset(body.stop_token_ids).union(
-            () if body.ignore_eos else text.end_tokens
-        )
+        salt = body.cache_salt.encode()
+        if body.n > 1 and not engine.settings.enable_prefix_caching:
+            salt = secrets.token_bytes()  # siblings share their prompt's KV with nobody else
+        # With max_tokens 0 the prompt is computed, and the one token that follows is dropped.
+        most = engine.context if body.max_tokens is None else max(1, body.max_tokens)
         for prompt in prompts:
-            limit = min(engine.context, len(prompt) + (body.max_tokens or engine.context))
             for number in range(body.n):
                 seed = engine.seeds.getrandbits(64) if body.seed is None else body.seed + number
-                sampling = _sampling(body, text.defaults, seed, engine.model.vocab)
-                salt = body.cache_salt.encode()
                 submission = Submission(
-                    next(engine.request_ids), prompt, limit, sampling, stop_tokens, salt
-                )
-                detokenizer = Detokenizer(
-                    text.codec,
-                    prompt if continues_prompt else (),
-                    body.stop,
-                    body.include_stop_str_in_output,
-                    body.skip_special_tokens,
+                    next(engine.request_ids),
+                    prompt,
+                    min(engine.context, len(prompt) + most),
+                    replace(sampling, seed=seed),
+                    stop_tokens,
+                    salt,
+                    scores_prompt=scores_prompts and not number,
+                    has_siblings=body.n > 1,
                 )
                 stream = Stream(submission, self._wake, incremental=body.stream or bool(body.stop))
-                self._choices.append(_Choice(stream, detokenizer))
+                self._choices.append(_Choice(stream, detokenizer(prompt)))
 
     def __enter__(self) -> Self:
-        self._engine.admit(self._prompts, len(self._choices))
+        self._engine.admit(self.prompts, len(self._choices))
         for choice in self._choices:
             self._engine.streams.open(choice.stream)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        unfinished = "error" if isinstance(error, RequestError) else "abort"
         for choice in self._choices:
-            self._engine.streams.close(choice.stream)
+            self._engine.streams.close(stream := choice.stream)
+            seconds = stream.last_at - stream.opened_at, stream.last_at - stream.first_at
+            self._engine.metrics.ended(choice.ending or unfinished, choice.read, *seconds)
 
     @property
     def done(self) -> bool:
-        return all(choice.ended for choice in self._choices)
+        return all(choice.ending for choice in self._choices)
 
     async def read(self) -> list[Delta]:
         """Wait for new tokens. A choice's failure is raised once its tokens have been read."""
         await self._wake.wait()
         self._wake.clear()
-        deltas = []
+        deltas, failed = [], None
         for index, choice in enumerate(self._choices):
             stream = choice.stream
-            failed = not choice.ended and (stream.error or stream.finish == "fault")
-            if not choice.ended and choice.read < len(stream.answer):
+            if choice.ending:
+                continue
+            awaits_scores = self._scores_prompts and not self._eldest(index).answer
+            if choice.read < len(stream.answer) and not awaits_scores:
                 deltas.append(self._advance(index, choice))
-                if failed:
-                    self._wake.set()
-            elif failed and not deltas:
-                raise stream.error or self._faulted(stream)
-            elif failed:
-                self._wake.set()
+            if not choice.ending and (stream.error or stream.finish in ("fault", "stuck")):
+                failed = stream
+        if failed and not deltas:
+            raise self._failure(failed)
+        if failed:
+            self._wake.set()
         return deltas
 
+    def prompt_scores(self, index: int) -> list[Score]:
+        return self._eldest(index).opening.scores
+
     def usage(self) -> dict[str, Any]:
-        prompt = sum(map(len, self._prompts))
+        prompt = sum(map(len, self.prompts))
         completion = sum(choice.read for choice in self._choices)
-        cached = sum(choice.stream.cached_tokens for choice in self._choices[:: self._body.n])
+        eldest = self._choices[:: self._body.n]
+        cached = sum(choice.stream.opening.cached_tokens for choice in eldest)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -117,64 +127,37 @@ class Generation:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
+    def _eldest(self, index: int) -> Stream:
+        return self._choices[index - index % self._body.n].stream
+
     def _advance(self, index: int, choice: _Choice) -> Delta:
         stream, detokenizer, start = choice.stream, choice.detokenizer, choice.read
+        if self._body.max_tokens == 0:
+            choice.ending = "length"
+            return Delta(index, True, "", [], [], choice.ending)
         silent_end = stream.finish == "stop" and not self._body.include_stop_str_in_output
         pieces = []
         while choice.read < len(stream.answer) and detokenizer.stopped_by is None:
             choice.read += 1
+            detokenizer.may_stop = choice.read > self._body.min_tokens
             if choice.read < len(stream.answer) or not silent_end:
                 pieces.append(detokenizer.feed(stream.answer[choice.read - 1]))
-        finish = stream.finish if stream.finish != "fault" else None
-        if finish and detokenizer.stopped_by is None:
+        if stream.finish in ("stop", "length") and detokenizer.stopped_by is None:
+            choice.ending = stream.finish
             pieces.append(detokenizer.flush())
         if detokenizer.stopped_by is not None:
-            finish = "stop"
+            choice.ending = "stop"
             self._engine.streams.close(stream)
-        choice.ended = finish is not None
-        tokens = stream.answer[start : choice.read].tolist()
-        return Delta(index, not start, "".join(pieces), tokens, finish)
+        new = slice(start, choice.read)
+        tokens, scores = stream.answer[new].tolist(), stream.scores[new]
+        return Delta(index, not start, "".join(pieces), tokens, scores, choice.ending)
 
-    def _faulted(self, stream: Stream) -> RequestError:
+    def _failure(self, stream: Stream) -> RequestError:
+        if stream.error:
+            return stream.error
+        if stream.finish == "stuck":
+            message = "The schema or grammar grew too complex to follow. Simplify it."
+            return RequestError(message, code="grammar_too_complex")
         self._engine.ban(stream.submission.prompt)
         message = "This request brought down the workers each time that it ran, alone too."
         return RequestError(message, 500, code="request_faulted")
-
-
-def checked_prompt(tokens: list[int], engine: Engine, param: str) -> array:
-    if not tokens:
-        raise RequestError(f"{param} is empty.", param=param)
-    if len(tokens) >= engine.context:
-        raise RequestError(
-            f"This model's maximum context length is {engine.context} tokens. However, the "
-            f"request's {param} has {len(tokens)} tokens, which leaves no room for an answer.",
-            param=param,
-            code="context_length_exceeded",
-        )
-    check_token_ids(tokens, engine, param)
-    return array("i", tokens)
-
-
-def check_token_ids(tokens: list[int], engine: Engine, param: str) -> None:
-    if tokens and (largest := max(tokens)) >= engine.model.vocab:
-        message = (
-            f"{param} has the token id {largest}, outside a vocabulary of {engine.model.vocab}."
-        )
-        raise RequestError(message, param=param)
-
-
-def _sampling(body: GenerationBody, defaults: dict[str, Any], seed: int, vocab: int) -> Sampling:
-    def setting(name: str, neutral: float) -> Any:
-        value = getattr(body, name)
-        return defaults.get(name, neutral) if value is None else value
-
-    temperature, top_p, top_k = (
-        setting("temperature", 1.0),
-        setting("top_p", 1.0),
-        setting("top_k", 0),
-    )
-    if temperature < _GREEDY_BELOW or top_p < _GREEDY_BELOW or top_k == 1:
-        return Sampling()
-    return Sampling(
-        temperature, top_p, top_k if 0 < top_k < vocab else 0, setting("min_p", 0.0), seed
-    )

@@ -1,21 +1,30 @@
 """The Serve deployment. One replica is one engine."""
 
 import asyncio
+import contextlib
 import gc
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI
+from prometheus_client import Metric
 from ray import serve
 
 from actors.child import abandon
 from actors.placement import decide_device
 from contracts.errors import StartupError
+from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from modeling.files import read_model_spec
+from serve_app.bodies import ChatBody, CompletionBody, validated
 from serve_app.engine import Engine
+from serve_app.metrics import Scrape
+from serve_app.replies import Json
 from serve_app.routes import build_routes
+from serve_app.service import Service
 from serve_app.text import Text
 
+_SCRAPE_SECONDS = 2.0
 # Serve holds back every request past this, /health too. The engine sets its own limit instead.
 _UNLIMITED = 1_000_000
 
@@ -27,25 +36,66 @@ class Ingress:
         loop, reader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
         model = loop.run_in_executor(reader, read_model_spec, settings)
         text = loop.run_in_executor(reader, Text, settings)
-        self.engine = Engine(settings, model)
+        vocabulary = asyncio.create_task(_vocabulary_of(text))
+        context = serve.get_replica_context()
+        self.engine = Engine(settings, model, vocabulary, context.replica_id.unique_id)
         starting = asyncio.create_task(self.engine.start())
         try:
-            _, self.text, _ = await asyncio.gather(model, text, starting)
+            await asyncio.gather(model, vocabulary, starting)
         except StartupError:
             abandon(starting)
             await self.engine.stop()
             raise
+        self._service = Service(self.engine, text.result())
+        self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
         gc.freeze()  # a full collection of transformers' objects would stall every stream
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self.engine, self.text)
+        return build_routes(self._service, self._scrape)
+
+    # For Serve handles. Bodies and replies are those of the HTTP routes.
+
+    async def chat(self, body: Json) -> Json:
+        return await (await self._service.chat(validated(ChatBody, body))).whole()
+
+    async def complete(self, body: Json) -> Json:
+        return await (await self._service.complete(validated(CompletionBody, body))).whole()
+
+    async def stream_chat(self, body: Json) -> AsyncIterator[Json]:
+        reply = await self._service.chat(validated(ChatBody, body | {"stream": True}))
+        async with contextlib.aclosing(reply.chunks()) as batches:
+            async for chunks, _ in batches:
+                for chunk in chunks:
+                    yield chunk
 
     async def drain(self) -> None:
         await self.engine.drain()
 
+    async def own_metrics(self) -> tuple[str, list[Metric]]:
+        engine = self.engine
+        status, healthy = await engine.status(), engine.ailment() is None
+        return engine.replica, engine.metrics.families(status, healthy, engine.settings)
+
+    async def _scrape(self) -> Scrape:
+        """Every replica's, whichever is scraped. If one is slow to answer, only this one's."""
+        answers = []
+        with contextlib.suppress(TimeoutError):
+            everyone = self._replicas.broadcast("own_metrics")
+            answers = await everyone.results_async(
+                timeout_s=_SCRAPE_SECONDS, return_exceptions=True
+            )
+        found = dict(answer for answer in answers if isinstance(answer, tuple))
+        if self.engine.replica not in found:
+            _, found[self.engine.replica] = await self.own_metrics()
+        return Scrape(found.values())
+
     async def __del__(self) -> None:
         if hasattr(self, "engine"):
             await self.engine.stop()
+
+
+async def _vocabulary_of(text: asyncio.Future[Text]) -> Vocabulary:
+    return (await text).vocabulary
 
 
 def deployment(settings: Settings) -> serve.Application:
@@ -58,5 +108,7 @@ def deployment(settings: Settings) -> serve.Application:
         graceful_shutdown_timeout_s=settings.drain_timeout,
         graceful_shutdown_wait_loop_s=0.5,
         max_constructor_retry_count=1,
-        logging_config={"enable_access_log": False},
+        logging_config={
+            "enable_access_log": settings.uvicorn_log_level in ("trace", "debug", "info")
+        },
     ).bind(settings)

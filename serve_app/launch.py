@@ -90,7 +90,7 @@ def _greeting(name: str, host: str, port: int) -> str:
     shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
     body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     return (
-        f"Serving {name} at http://{shown}:{port}. Try:\n\n"
+        f"Serving {name} at http://{shown}:{port}. Open that in a browser, or try:\n\n"
         f"curl http://{shown}:{port}/v1/chat/completions -H 'Content-Type: application/json' "
         f"-d '{json.dumps(body)}'\n"
     )

@@ -115,10 +115,11 @@ def print_plan(ranks: list[RankSetup]) -> None:
 
 
 def serve_config(settings: Settings, host: str, port: int) -> str:
-    args: dict[str, Any] = settings.model_dump(mode="json", exclude_unset=True)
+    args: dict[str, Any] = settings.model_dump(mode="json", exclude_unset=True, exclude={"api_key"})
     application = {"name": "stillup", "import_path": "serve_app:build_app", "args": args}
     config = {"http_options": {"host": host, "port": port}, "applications": [application]}
-    return yaml.safe_dump(config, sort_keys=False)
+    note = "# The key is left out: set STILLUP_API_KEY on the head node.\n" * bool(settings.api_key)
+    return note + yaml.safe_dump(config, sort_keys=False)
 
 
 def _local_devices(settings: Settings) -> list[Device]:

@@ -1,136 +1,149 @@
-"""OpenAI's wire formats: whole answers, streamed chunks and errors."""
+"""OpenAI's forms of an answer, whole and in chunks, as plain dictionaries."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-import orjson
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
-from contracts.errors import RequestError
+from contracts.requests import Score
 from serve_app.bodies import GenerationBody
 from serve_app.generation import Delta, Generation
+from serve_app.logprobs import CompletionLogprobs, chat_logprobs
+from serve_app.reasoning import ThoughtReader
+from serve_app.text import Text
+from serve_app.tool_calls import CallReader
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+Json = dict[str, Any]
+
+_SLOW_SCORES = 500  # more take long enough to write out that other streams would notice
 
 
-def json_response(
-    content: Any, status: int = 200, headers: dict[str, str] | None = None
-) -> Response:
-    return Response(orjson.dumps(content), status, headers, "application/json")
-
-
-def error_response(error: RequestError) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return json_response(_error_object(error), error.status, headers)
-
-
-def _error_object(error: RequestError) -> dict[str, Any]:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    return {"error": fields}
-
-
-def _event(content: dict[str, Any]) -> bytes:
-    return b"data: " + orjson.dumps(content) + b"\n\n"
-
-
-class Reply(Response, ABC):
-    """Runs a generation as it is sent, so that a client's leaving cancels it."""
+class Reply(ABC):
+    """Nothing runs until one of `whole` and `chunks` does, and cancelling that stops the work."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, generation: Generation, body: GenerationBody, model: str) -> None:
-        super().__init__()
-        self._generation, self._body = generation, body
+    def __init__(
+        self, generation: Generation, body: GenerationBody, model: str, text: Text, scored: bool
+    ) -> None:
+        self._generation, self._body, self._text, self._scored = generation, body, text, scored
         identifier = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._envelope = {"id": identifier, "created": int(time.time()), "model": model}
 
     @abstractmethod
-    def content(self, delta: Delta, streamed: bool) -> dict[str, Any]: ...
+    def _content(self, delta: Delta, streamed: bool) -> tuple[Json, bool]:
+        """A choice's own fields, and whether they have any news."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            with self._generation as generation:
-                if self._body.stream:
-                    # The status isn't sent before the first token, so it can still be an error.
-                    await self._stream(await generation.read(), send)
-                    return
-                response = json_response(await self._whole())
-        except RequestError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
-
-    async def _whole(self) -> dict[str, Any]:
+    async def whole(self) -> Json:
         totals: dict[int, Delta] = {}
-        while not self._generation.done:
-            for delta in await self._generation.read():
-                if (total := totals.setdefault(delta.index, delta)) is not delta:
-                    total.text += delta.text
-                    total.tokens += delta.tokens
-                    total.finish_reason = delta.finish_reason
-        choices = [self._choice(totals[index], streamed=False) for index in sorted(totals)]
-        usage = self._generation.usage()
-        return self._envelope | {"object": self.whole_object, "choices": choices, "usage": usage}
-
-    async def _stream(self, deltas: list[Delta], send: Send) -> None:
-        generation, options = self._generation, self._body.stream_options
-        envelope = self._envelope | {"object": self.chunk_object}
-
-        def events(deltas: list[Delta]) -> bytes:
-            extra = {"usage": generation.usage()} if options.continuous_usage_stats else {}
-            return b"".join(
-                _event(envelope | {"choices": [self._choice(delta, streamed=True)]} | extra)
-                for delta in deltas
-                if delta.text or delta.finish_reason or delta.first or self._body.return_token_ids
-            )
-
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        try:
+        with self._generation as generation:
             while not generation.done:
-                if data := events(deltas):
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                deltas = await generation.read()
-            data = events(deltas)
-            if options.include_usage:
-                data += _event(envelope | {"choices": [], "usage": generation.usage()})
-        except RequestError as error:
-            data = _event(_error_object(error))
-        await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
+                for delta in await generation.read():
+                    if (total := totals.setdefault(delta.index, delta)) is not delta:
+                        total.text += delta.text
+                        total.tokens += delta.tokens
+                        total.scores += delta.scores
+                        total.finish_reason = delta.finish_reason
+        choices = await self._choices([totals[index] for index in sorted(totals)], streamed=False)
+        fields = {"object": self.whole_object, "choices": choices, "usage": generation.usage()}
+        return self._envelope | fields
 
-    def _choice(self, delta: Delta, streamed: bool) -> dict[str, Any]:
-        choice = {"index": delta.index, **self.content(delta, streamed)}
-        choice |= {"logprobs": None, "finish_reason": delta.finish_reason}
-        return choice | {"token_ids": delta.tokens} if self._body.return_token_ids else choice
+    async def chunks(self) -> AsyncGenerator[tuple[list[Json], bool], None]:
+        """The chunks that are ready together, and whether they are the last."""
+        options, envelope = (
+            self._body.stream_options,
+            self._envelope | {"object": self.chunk_object},
+        )
+        with self._generation as generation:
+            while not generation.done:
+                choices = await self._choices(await generation.read(), streamed=True)
+                extra = {"usage": generation.usage()} if options.continuous_usage_stats else {}
+                chunks = [envelope | {"choices": [choice]} | extra for choice in choices]
+                if generation.done and options.include_usage:
+                    chunks.append(envelope | {"choices": [], "usage": generation.usage()})
+                if chunks:
+                    yield chunks, generation.done
+
+    async def _choices(self, deltas: list[Delta], streamed: bool) -> list[Json]:
+        def write() -> list[Json]:
+            return [choice for delta in deltas if (choice := self._choice(delta, streamed))]
+
+        slow = (
+            self._scored
+            and sum(
+                len(d.scores) + d.first * len(self._generation.prompt_scores(d.index))
+                for d in deltas
+            )
+            > _SLOW_SCORES
+        )
+        return await asyncio.to_thread(write) if slow else write()
+
+    def _choice(self, delta: Delta, streamed: bool) -> Json | None:
+        content, news = self._content(delta, streamed)
+        choice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
+        if self._body.return_token_ids:
+            return choice | content | {"token_ids": delta.tokens}
+        return (
+            choice | content if news or delta.first or delta.finish_reason or self._scored else None
+        )
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def content(self, delta: Delta, streamed: bool) -> dict[str, Any]:
-        return {"text": delta.text}
+    def __init__(self, *common: Any, echoes: list[str]) -> None:
+        """`echoes` has each prompt's text, if the choices are to begin with it."""
+        super().__init__(*common)
+        self._echoes = echoes
+        self._logprobs: dict[int, CompletionLogprobs]
+        self._logprobs = defaultdict(lambda: CompletionLogprobs(self._text.guide))
+
+    def _content(self, delta: Delta, streamed: bool) -> tuple[Json, bool]:
+        number, echo = delta.index // self._body.n, delta.first and self._echoes
+        content: Json = {"text": self._echoes[number] + delta.text if echo else delta.text}
+        if self._scored:
+            tokens = [*self._generation.prompts[number]] if echo else []
+            scores: list[Score | None]
+            scores = [None, *self._generation.prompt_scores(delta.index)] if echo else []
+            writer = self._logprobs[delta.index]
+            content["logprobs"] = writer.render(tokens + delta.tokens, [*scores, *delta.scores])
+        return content, bool(delta.text)
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def content(self, delta: Delta, streamed: bool) -> dict[str, Any]:
-        role = {"role": "assistant"} if delta.first else {}
-        return {"delta" if streamed else "message": role | {"content": delta.text}}
+    def __init__(
+        self,
+        *common: Any,
+        thoughts: Callable[[], ThoughtReader | None],
+        calls: Callable[[], CallReader | None],
+    ) -> None:
+        super().__init__(*common)
+        self._readers: dict[int, tuple[ThoughtReader | None, CallReader | None]]
+        self._readers = defaultdict(lambda: (thoughts(), calls()))
+
+    def _content(self, delta: Delta, streamed: bool) -> tuple[Json, bool]:
+        (thoughts, reader), final = self._readers[delta.index], delta.finish_reason is not None
+        thought, text = thoughts.feed(delta.text, final) if thoughts else ("", delta.text)
+        text, calls = reader.feed(text, final) if reader else (text, [])
+        message: Json = {"role": "assistant"} if delta.first else {}
+        message["content"] = text or (None if calls or thought else "")
+        if thought:  # clients know it by either name
+            message |= {"reasoning": thought, "reasoning_content": thought}
+        if calls:
+            whole = ({key: call[key] for key in ("id", "type", "function")} for call in calls)
+            message["tool_calls"] = calls if streamed else list(whole)
+        content: Json = {"delta" if streamed else "message": message}
+        if reader and reader.calls and delta.finish_reason == "stop":
+            content["finish_reason"] = "tool_calls"
+        if self._scored:
+            content["logprobs"] = chat_logprobs(self._text.guide, delta.tokens, delta.scores)
+        return content, bool(text or thought or calls)

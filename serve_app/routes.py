@@ -1,57 +1,76 @@
 """The HTTP routes."""
 
-import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from importlib import resources
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from contracts.errors import RequestError
-from serve_app.bodies import ChatBody, CompletionBody, read_body
-from serve_app.engine import Engine
-from serve_app.generation import Generation, checked_prompt
-from serve_app.replies import ChatReply, CompletionReply, error_response, json_response
-from serve_app.text import Text
+from serve_app.bodies import ChatBody, CompletionBody, DetokenizeBody, read_json, validated
+from serve_app.gate import Gate
+from serve_app.metrics import Scrape
+from serve_app.replies import Reply
+from serve_app.responses import EventStream, error_response, json_response
+from serve_app.service import Service
+
+_PAGE_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; "
+_PAGE_POLICY += "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 
 
-def build_routes(engine: Engine, text: Text) -> FastAPI:
+def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> FastAPI:
+    engine, settings = service.engine, service.engine.settings
     app = FastAPI(title="Stillup", openapi_url=None)
-    created = int(time.time())
+    app.add_middleware(Gate, settings=settings)
+    everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
+    app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, **everything)  # type: ignore[arg-type]
+    page = resources.files(__package__).joinpath("status.html").read_bytes()
+    card = {"object": "model", "created": int(time.time()), "owned_by": "stillup"}
+    card |= {"root": settings.model, "max_model_len": engine.context}
 
-    def model_name(asked: str | None) -> str:
-        if asked and asked not in engine.names:
-            message = f"The model {asked[:200]} does not exist. This server has {engine.names[0]}."
-            raise RequestError(message, 404, "model", "model_not_found")
-        return asked or engine.names[0]
+    def fields(request: Request) -> Awaitable[Any]:
+        return read_json(request, int(settings.max_body_mib * 2**20))
+
+    async def respond(reply: Reply, stream: bool) -> Response:
+        return EventStream(reply) if stream else json_response(await reply.whole())
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        name, prompts = model_name(body.model), []
-        for prompt in body.prompt:
-            if isinstance(prompt, str):
-                special = body.add_special_tokens and prompt != ""
-                prompt = await asyncio.to_thread(text.encode, prompt, special)
-            prompts.append(checked_prompt(prompt, engine, "prompt"))
-        generation = Generation(engine, text, body, prompts, continues_prompt=True)
-        return CompletionReply(generation, body, name)
+        body = validated(CompletionBody, await fields(request))
+        return await respond(await service.complete(body), body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-        name = model_name(body.model)
-        prompt = checked_prompt(
-            await asyncio.to_thread(_chat_tokens, body, text), engine, "messages"
-        )
-        generation = Generation(engine, text, body, [prompt], body.continue_final_message)
-        return ChatReply(generation, body, name)
+        body = validated(ChatBody, await fields(request))
+        return await respond(await service.chat(body), body.stream)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        tokens = await service.tokenize(await fields(request))
+        counts = {"count": len(tokens), "max_model_len": engine.context}
+        return json_response({"tokens": tokens} | counts)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = validated(DetokenizeBody, await fields(request))
+        return json_response({"prompt": await service.prompts.decode(body.tokens, "tokens")})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(service.text.describe())
 
     @app.get("/v1/models")
     async def models() -> Response:
-        common = {"object": "model", "created": created, "owned_by": "stillup"}
-        common |= {"root": engine.settings.model, "max_model_len": engine.context}
-        return json_response({"object": "list", "data": [{"id": n} | common for n in engine.names]})
+        return json_response({"object": "list", "data": [{"id": n} | card for n in engine.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response({"id": service.model_name(name)} | card)
 
     @app.get("/health")
     async def health() -> Response:
@@ -63,6 +82,14 @@ def build_routes(engine: Engine, text: Text) -> FastAPI:
     async def status() -> Response:
         return json_response(await engine.status())
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response((await scrape()).text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def status_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
         return error_response(error)
@@ -73,12 +100,3 @@ def build_routes(engine: Engine, text: Text) -> FastAPI:
         return error_response(RequestError(message, error.status_code))
 
     return app
-
-
-def _chat_tokens(body: ChatBody, text: Text) -> list[int]:
-    options: dict[str, Any] = body.chat_template_kwargs | {
-        "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
-        "continue_final_message": body.continue_final_message,
-    }
-    rendered = text.render_chat([message.for_template() for message in body.messages], options)
-    return text.encode(rendered, body.add_special_tokens)

@@ -11,7 +11,8 @@ from ray.exceptions import RayError
 
 from actors.child import abandon
 from contracts.errors import RequestError
-from contracts.requests import Finish, Progress, Submission
+from contracts.requests import Finish, Opening, Progress, Score, Submission
+from serve_app.metrics import Metrics
 
 # What Serve's proxy carries with time to spare. It gives no back-pressure, so the ingress keeps
 # to this itself: under load, one event holds several tokens.
@@ -26,17 +27,20 @@ class Stream:
         self.answer = array("i")
         self.finish: Finish | None = None
         self.error: RequestError | None = None
-        self.cached_tokens = 0
+        self.scores: list[Score] = []
+        self.opening = Opening(0, 0.0, [])
+        self.opened_at = self.first_at = self.last_at = 0.0
         self._wake = wake
         self._incremental = incremental
         self._woken_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def receive(self, progress: Progress, now: float, interval: float) -> None:
-        if progress.position != len(self.answer):
-            return  # sent again
-        if not self.answer:
-            self.cached_tokens = progress.cached_tokens
+        self.last_at = now
+        if progress.opening:
+            self.opening, self.first_at = progress.opening, now
+        if progress.score:
+            self.scores.append(progress.score)
         if progress.token is not None:
             self.answer.append(progress.token)
         self.finish = progress.finish
@@ -61,8 +65,9 @@ class Stream:
 class Streams:
     """Submits, cancels and collects for all requests in batches."""
 
-    def __init__(self, on_progress: Callable[[], None]) -> None:
-        self._on_progress = on_progress
+    def __init__(self, metrics: Metrics, on_progress: Callable[[], None]) -> None:
+        self._metrics, self._on_progress = metrics, on_progress
+        self.preemptions = 0
         self._open: dict[int, Stream] = {}
         self._unsent: dict[int, Stream] = {}
         self._cancelled: list[int] = []
@@ -74,6 +79,7 @@ class Streams:
         return len(self._open)
 
     def open(self, stream: Stream) -> None:
+        stream.opened_at = asyncio.get_running_loop().time()
         self._open[stream.submission.id] = self._unsent[stream.submission.id] = stream
         self._changed.set()
 
@@ -109,14 +115,29 @@ class Streams:
                 await scheduler.submit.remote(batch, cancelled)
 
     async def _collect(self, scheduler: Any) -> None:
-        received, clock = 0, asyncio.get_running_loop().time
+        received, counted, clock = 0, 0, asyncio.get_running_loop().time
         with contextlib.suppress(RayError):
             while True:
-                received, batch = await scheduler.collect.remote(received)
-                now, interval = clock(), len(self._open) / _EVENTS_PER_SECOND
-                for progress in batch:
-                    if stream := self._open.get(progress.id):
-                        stream.receive(progress, now, interval)
-                        if stream.finish:
-                            del self._open[progress.id]
+                received, batch, preemptions = await scheduler.collect.remote(received)
+                self._deliver(batch, clock())
+                self.preemptions += preemptions - counted
+                self._metrics.preemptions.inc(preemptions - counted)
+                counted = preemptions
                 self._on_progress()
+
+    def _deliver(self, batch: list[Progress], now: float) -> None:
+        interval, metrics, tokens = len(self._open) / _EVENTS_PER_SECOND, self._metrics, 0
+        for progress in batch:
+            stream = self._open.get(progress.id)
+            if stream is None or progress.position != len(stream.answer):
+                continue  # cancelled, or sent again
+            if progress.opening:
+                prompt = len(stream.submission.prompt)
+                metrics.opened(prompt, progress.opening, now - stream.opened_at)
+            elif progress.position:
+                metrics.token_gap.observe(now - stream.last_at)
+            tokens += progress.token is not None
+            stream.receive(progress, now, interval)
+            if stream.finish:
+                del self._open[progress.id]
+        metrics.generated(tokens)

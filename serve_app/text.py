@@ -4,11 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
+
 from contracts.errors import RequestError, StartupError
+from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from modeling.files import model_folder, read_config, read_json, tokenizer_folder
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
 
 
 class Text:
@@ -29,17 +33,43 @@ class Text:
         self.codec.no_padding()
         self._template = _read_template(settings.chat_template)
         own = _generation_config(model_folder(settings))
-        ends = own.get("eos_token_id", read_config(settings).get("eos_token_id"))
+        config = read_config(settings)
+        ends = own.get("eos_token_id", config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
-        self.end_tokens = frozenset(token for token in ends if token is not None)
+        size = max(config.get("vocab_size", 0), self.codec.get_vocab_size())
+        self.end_tokens = sorted({token for token in ends if token is not None and token < size})
         self.defaults = _sampling_defaults(settings.generation_config, own)
+        self.template_text = str(self._template or self._tokenizer.chat_template or "")
+        self._longest_token = max(map(len, self.codec.get_vocab()))
+        opener, closer = map(self.codec.token_to_id, (THOUGHT_OPENER, THOUGHT_CLOSER))
+        thought = None if opener is None or closer is None else (opener, closer)
+        self.vocabulary = Vocabulary(self.codec.to_str(), size, self.end_tokens or None, thought)
+        try:
+            self.guide = LLTokenizer(self.vocabulary.tokenizer_json, size, self.end_tokens or None)
+        except ValueError as error:
+            raise StartupError(
+                f"llguidance can't read the tokenizer in {folder}: {error}"
+            ) from None
+
+    def describe(self) -> dict[str, Any]:
+        tokenizer = self._tokenizer
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        facts = {"tokenizer_class": type(tokenizer).__name__, "chat_template": self.template_text}
+        return facts | {name: getattr(tokenizer, name) for name in names}
+
+    def fewest_tokens(self, text: str) -> int:
+        """Quick, so that a text far too long is refused without being tokenized."""
+        return len(text) // self._longest_token
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Only the batch call lets go of Python's lock.
+        # Only the batch calls let go of Python's lock.
         return self.codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def decode(self, tokens: list[int]) -> str:
+        return self.codec.decode_batch([tokens], skip_special_tokens=False)[0]
+
     def render_chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
-        if not (self._template or self._tokenizer.chat_template):
+        if not self.template_text:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
                 "--chat-template.",

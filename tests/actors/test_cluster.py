@@ -79,6 +79,8 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     new = ingresses()
     assert len(old) == len(new) == 2 and not old & new
 
+    assert api.metrics()["stillup:healthy"] == [1, 1], "one scrape shows both"
+
     status = api.status()
     os.kill(status["actors"][0]["pid"], signal.SIGKILL)
     children = [actor["pid"] for actor in status["actors"][1:]]

@@ -16,6 +16,8 @@ BODIES = [
     {"prompt": models.random_tokens(30 + 17 * n, n), "temperature": n % 2, "top_p": 0.9, "seed": n}
     for n in range(4)
 ]
+BODIES[2] |= {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {"9": 3}}
+BODIES[3] |= {"guided_regex": "([a-f]{3}-[0-9]{2} ){100}"}
 POISON_AT = 700  # only the poisonous requests get this long
 FLAGS = ["--attention-backend", FAULTY, "--max-num-batched-tokens", 128, "--step-timeout", 1.5]
 salts = map(str, itertools.count())
@@ -103,13 +105,15 @@ def test_the_standby_is_signalled(drill, name):
 def test_another_actor_is_signalled(drill, role, name):
     server = drill.server
     [worker], [manager] = server.pids("worker"), server.pids("kv_manager")
-    worker = psutil.Process(worker)
+    worker, counted = psutil.Process(worker), server.metrics()
     streams = drill.decoding()
     victim = server.signal(role, name)
     server.until(lambda status: status["epoch"] > drill.before["epoch"])
     [incident] = drill.check(streams)
     assert role.replace("kv_", "KV ") in incident["cause"]
     assert not alive(victim) and not alive(worker)
+    grown = {"vllm:generation_tokens_total": 4 * ANSWER, "stillup:faults_total": 1}
+    assert {name: server.metrics()[name][0] - counted[name][0] for name in grown} == grown
     assert (server.pids("kv_manager") == [manager]) == (role == "scheduler")
     assert [stream.result() for stream in start(server)] == drill.expected
 

@@ -56,6 +56,8 @@ def main():
     ops.rotate_and_store(qkv, torch.zeros(1, 64, 2), places, pool, pool, norms, torch.ones(2, 8))
     logits, keys = torch.zeros(1, 128256, dtype=dtype), torch.from_numpy(np.zeros((1, 2), np.int32))
     ops.sample(logits, torch.ones(1), ops.logit_floors(logits, torch.ones(1, 4)), keys)
+    ops.penalize(logits.float(), keys.long(), logits.short(), torch.ones(1, 3))
+    ops.mask(logits.float(), places.long(), keys)
     ops.checksums(torch.zeros(2, 2, 8192, dtype=torch.int32), places.long())
 
 

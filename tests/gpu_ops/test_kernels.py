@@ -123,3 +123,17 @@ def test_fp8_writes_round_and_saturate_as_torch_does(kv_dtype):
         ), pool.float()
 
     assert all(map(torch.equal, run(fused), run(twin)))
+
+
+def test_penalties_and_masks():
+    vocab = 5001
+    logits, rows = random(4, vocab), torch.tensor([[3, 0], [1, 2]], device=DEVICE)
+    seen = torch.randint(0, 7, (3, vocab), dtype=torch.int16, device=DEVICE)
+    penalties = torch.tensor([[0.5, -1, 1.3], [-2, 0.1, 0.25]], device=DEVICE)
+    bits = torch.randint(-(2**31), 2**31, (2, 160), device=DEVICE).int()
+    results = logits.clone(), logits.clone()
+    for ops, result in zip((twin, fused), results, strict=True):
+        ops.penalize(result, rows, seen, penalties)
+        ops.mask(result, rows[:, 1].contiguous(), bits)
+    torch.testing.assert_close(*results)
+    assert results[0][0].isinf().any() and not torch.equal(results[0][3], logits[3])

@@ -37,10 +37,10 @@ class Simulation:
     def _new_group(self):
         self.tables, self.seeds, self.last_sampled, self.results = {}, {}, {}, []
 
-    def submit(self, prompt, count, seed=0, stops=(STOP,), salt=b""):
+    def submit(self, prompt, count, seed=0, stops=(STOP,), salt=b"", **more):
         number, prompt = len(self.submissions), array("i", prompt)
         self.submissions[number] = submission = Submission(
-            number, prompt, len(prompt) + count, Sampling(seed=seed), frozenset(stops), salt
+            number, prompt, len(prompt) + count, Sampling(seed=seed), frozenset(stops), salt, **more
         )
         self.answers[number] = []
         self.planner.roster.add(submission)
@@ -111,7 +111,7 @@ class Simulation:
 
     def _execute(self, plan):
         size, pool = self.settings.block_size, self.planner.roster.pool
-        for slot, sampling in plan.arrivals:
+        for slot, sampling, *_ in plan.arrivals:
             self.seeds[slot], self.tables[slot] = sampling.seed, {}
         for n in range(0, len(plan.new_blocks), 3):
             slot, index, block = plan.new_blocks[n : n + 3]

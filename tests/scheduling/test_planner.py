@@ -104,3 +104,17 @@ def test_the_budget_comes_back_after_running_out_of_memory():
     simulation.fault(FaultKind.OUT_OF_MEMORY)
     budgets = [simulation.planner.policy.token_budget(now) for now in (0, 59, 61, 1000)]
     assert budgets == [200, 200, 400, 400]
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_siblings_compute_their_prompt_once_and_hold_up_nobody(caching):
+    simulation = Simulation(64, block_size=4, enable_prefix_caching=caching)
+    for seed in range(3):
+        simulation.submit(range(1, 14), 5, seed, stops=(), has_siblings=True)
+    simulation.submit(range(20, 30), 5)
+    assert list(simulation.plan().plan.counts) == [13, 10]
+    simulation.commit()
+    assert list(simulation.plan().plan.counts)[-2:] == [1, 1]
+    assert len(simulation.planner.roster.running) >= 3
+    simulation.finish()
+    simulation.check_answers()

@@ -1,8 +1,14 @@
 """Each bad request is refused in OpenAI's form while a bystander streams undisturbed."""
 
+import json
+import random
+import socket
+
 import pytest
 
+from serve_app.bodies import ChatBody, CompletionBody, Conversation, DetokenizeBody
 from tests.support import models
+from tests.support.fuzz import value_for
 
 BYSTANDER = {"prompt": models.random_tokens(20), "max_tokens": 60, "temperature": 1, "seed": 1}
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -53,6 +59,31 @@ REFUSED = [
     (CHAT, said([{"type": "text"}]), 400, "text"),
     (CHAT, said("forbidden"), 400, "that word is forbidden"),
     (CHAT, said("hello") | {"chat_template_kwargs": {"tokenize": True}}, 400, "tokenize"),
+    (TEXT, prompted(logit_bias={str(models.VOCAB): 1}), 400, "logit_bias"),
+    (TEXT, prompted(logit_bias={"word": 1}), 400, "logit_bias"),
+    (TEXT, prompted(repetition_penalty=0), 400, "repetition_penalty"),
+    (TEXT, prompted(frequency_penalty=3), 400, "frequency_penalty"),
+    (TEXT, prompted(min_tokens=17), 400, "min_tokens"),
+    (TEXT, prompted(logprobs=21), 400, "limit is 20"),
+    (TEXT, prompted(guided_regex="(a"), 400, "guided_regex"),
+    (TEXT, prompted(guided_regex="a", guided_choice=["a"]), 400, "Use one"),
+    (TEXT, prompted(guided_choice=[]), 400, "guided_choice"),
+    (TEXT, prompted(guided_grammar="::= ("), 400, "guided_grammar"),
+    (TEXT, prompted(guided_json="{"), 400, "guided_json"),
+    (TEXT, prompted(guided_json={"type": "word"}), 400, "guided_json"),
+    (TEXT, prompted(guided_json={"$ref": "#/nothing"}), 400, "guided_json"),
+    (TEXT, prompted(guided_json={"not": {"type": "string"}}), 400, "guided_json"),
+    (TEXT, prompted(guided_json={"type": "integer", "minimum": 2, "maximum": 1}), 400, "guided_j"),
+    (TEXT, prompted(guided_regex="a" * 2**21), 400, "longer"),
+    (TEXT, prompted(response_format={"type": "json_schema"}), 400, "response_format"),
+    (TEXT, {"prompt": "word " * 2**22}, 400, "maximum context length"),
+    (TEXT, b'{"a": [' + b"[]," * 2**22 + b"[]]}", 413, "values"),
+    (CHAT, said("hi") | {"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
+    (CHAT, said("hi") | {"tool_choice": "required"}, 400, "tool_choice"),
+    (CHAT, said("hi") | {"tools": [{"function": {}}]}, 400, "tools.0.function.name"),
+    (CHAT, said([{"type": "input_audio"}]), 400, "not input_audio"),
+    ("/detokenize", {"tokens": [models.VOCAB]}, 400, "tokens"),
+    ("/tokenize", {}, 400, "prompt"),
     ("/v1/nothing", {}, 404, "/v1/nothing"),
     ("/health", {}, 405, "Not Allowed"),
 ]
@@ -61,6 +92,12 @@ EXTREME = [
     {"temperature": 1e4, "top_p": 1e-300},
     {"temperature": 1e-5, "top_p": 0.5, "min_p": 1e-300},
     {"top_k": 10**18, "seed": 2**64 - 1, "n": 2},
+    {
+        "repetition_penalty": 1e3,
+        "presence_penalty": -2,
+        "logit_bias": {"5": -1e308},
+        "logprobs": 20,
+    },
     {"top_p": 0, "top_k": None, "stop": [], "unknown": {"a": 1}},
 ]
 
@@ -95,3 +132,38 @@ def test_extreme_numbers_get_a_sensible_answer(server, fields):
     reply = server.complete(**prompted(ignore_eos=True, return_token_ids=True, **fields)).json()
     tokens = reply["choices"][0]["token_ids"]
     assert len(tokens) == 16 and len(set(tokens)) > 1 and max(tokens) < models.VOCAB
+
+
+def test_a_client_that_does_not_read_slows_nobody(server, undisturbed):
+    body = json.dumps(prompted(stream=True, n=8, max_tokens=300, logprobs=20, ignore_eos=True))
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", server.port))
+        head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        deaf.sendall((head + body).encode())
+        server.until(lambda status: status["requests"]["running"] >= 8)
+        server.until_idle()
+        assert server.stream(**BYSTANDER).result() == undisturbed
+
+
+@pytest.mark.parametrize(
+    ("route", "form", "sound"),
+    [
+        (TEXT, CompletionBody, prompted()),
+        (CHAT, ChatBody, said("hi")),
+        ("/tokenize", Conversation, said("hi")),
+        ("/detokenize", DetokenizeBody, {}),
+    ],
+)
+def test_bodies_drawn_from_the_schema_get_no_500(server, route, form, sound):
+    rng, schema, statuses = random.Random(0), form.model_json_schema(), set()
+    for _ in range(200 if "v1" in route else 40):
+        names = rng.choices(list(schema["properties"]), k=rng.randint(1, 4))
+        body = sound | {name: value_for(schema["properties"][name], schema, rng) for name in names}
+        body |= {"max_tokens": rng.choice([1, 3]), "max_completion_tokens": None}
+        response = server.http.post(route, content=json.dumps(body))
+        statuses.add(response.status_code)
+        assert response.status_code < 500, body
+        for line in filter(None, response.text.replace("data: [DONE]", "").split("\n\n")):
+            assert ("error" in json.loads(line.removeprefix("data: "))) == response.is_error, body
+    assert {200, 400} <= statuses

@@ -64,7 +64,7 @@ class LocalEngine:
 
     def logits(self, prompts, count):
         """Greedy answers, and for each the logits that its tokens were drawn from."""
-        seen, sample = {}, self.runner._sampler.sample
+        seen, sample = {}, self.runner.sampler.sample
 
         def record(logits, slots, positions):
             seats = {seat.slot: n for n, seat in self.planner.roster.running.items()}
@@ -72,7 +72,7 @@ class LocalEngine:
                 seen.setdefault(seats[slot], []).append(row)
             return sample(logits, slots, positions)
 
-        self.runner._sampler.sample = record
+        self.runner.sampler.sample = record
         answers = self.generate(prompts, count)
-        self.runner._sampler.sample = sample
+        self.runner.sampler.sample = sample
         return answers, [torch.stack(seen[number]) for number in range(len(prompts))]

@@ -8,12 +8,15 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 VOCAB = 300
-END = 1
+END, THINK, END_THINK = 1, VOCAB - 2, VOCAB - 1
 TEMPLATE = (
+    "{% for t in tools or [] %}<s>tool {{ t.function.name }}</s>{% endfor %}"
     "{% for m in messages %}"
     "{% if m.content == 'forbidden' %}{{ raise_exception('that word is forbidden') }}{% endif %}"
-    "<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    "<s>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.name }} in {{ c.function.arguments.city }}"
+    "{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{{ opening }}{% endif %}"
 )
 _SHAPE = {
     "vocab_size": VOCAB,
@@ -79,11 +82,11 @@ def write_model(folder, variant, **changes):
 
 def byte_tokenizer():
     words = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    words += [f"\u0120word{n}" for n in range(VOCAB - len(words))]
+    words += [f"\u0120word{n}" for n in range(THINK - len(words))] + ["<think>", "</think>"]
     tokenizer = Tokenizer(BPE({word: n for n, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", "<think>", "</think>"])
     return tokenizer
 
 
@@ -97,13 +100,13 @@ def reference_logits(folder, tokens):
     return reference_model(folder)(torch.tensor([tokens])).logits[0]
 
 
-def reference_answer(folder, prompt, count, ignore_end=True):
+def reference_answer(folder, prompt, count, ignore_end=True, **options):
     """The greedy answer."""
     model = reference_model(folder)
     ends = {"eos_token_id": None} if ignore_end else {}
     tokens = torch.tensor([prompt])
     mask = torch.ones_like(tokens)
-    options = {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0} | ends
+    options |= {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0} | ends
     return model.generate(tokens, attention_mask=mask, **options)[0, len(prompt) :].tolist()
 
 

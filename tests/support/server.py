@@ -9,12 +9,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 FAULTY = "benchmarks.faulty_backend:FaultyTorch"
@@ -54,7 +56,13 @@ class Api:
         url = f"http://127.0.0.1:{port}"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(base_url=url, timeout=240, limits=limits, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def openai(self):
+        from openai import OpenAI  # late: the GPU tests run without it
+
+        key = self.http.headers.get("Authorization", "Bearer none").split()[1]
+        return OpenAI(base_url=f"{self.http.base_url}/v1", api_key=key, max_retries=0)
 
     def healthy(self):
         with suppress(httpx.TransportError):
@@ -85,6 +93,18 @@ class Api:
 
     def complete(self, **body):
         return self.http.post("/v1/completions", json=body)
+
+    def chat(self, content="Hello", **body):
+        body = {"messages": [{"role": "user", "content": content}]} | body
+        return self.http.post("/v1/chat/completions", json=body)
+
+    def metrics(self):
+        """Each sample's values, one for each set of labels."""
+        values = defaultdict(list)
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                values[sample.name].append(sample.value)
+        return values
 
     def stream(self, **body):
         return Streaming(self.http, body)

@@ -1,0 +1,34 @@
+# Prometheus alert rules: name this file under `rule_files`. docs/faults.md says what to do.
+groups:
+  - name: stillup
+    rules:
+      - alert: StillupDown
+        expr: absent(stillup:healthy)
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "No Stillup replica answers scrapes."}
+      - alert: StillupUnhealthy
+        expr: stillup:healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.engine }} can't make progress. /health has the reason."}
+      - alert: StillupKeepsFaulting
+        expr: increase(stillup:faults_total[15m]) >= 3
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.engine }} keeps recovering from faults. /status lists them."}
+      - alert: StillupHasNoStandby
+        # Only for engines that have had one, so --no-standby raises nothing.
+        expr: stillup:standby_ready == 0 and max_over_time(stillup:standby_ready[1d]) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.engine }} has no warm standby, so a fault would pause longer."}
+      - alert: StillupQueueIsSlow
+        expr: histogram_quantile(0.9, rate(vllm:request_queue_time_seconds_bucket[5m])) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Requests wait over 10 s on {{ $labels.engine }}. Add replicas."}
+      - alert: StillupKVPoolIsTooSmall
+        expr: rate(vllm:num_preemptions_total[5m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.engine }} keeps preempting. Use FP8 KV or more GPUs."}

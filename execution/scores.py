@@ -1,0 +1,32 @@
+"""Log-probabilities of chosen tokens, and of their likeliest rivals."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from contracts.requests import Score
+
+SCORED_ROWS = 64  # at a time, which bounds the float32 copies of their logits
+_LEAST = -9999.0  # JSON has no infinity
+
+
+class PendingScores:
+    """Scores on their way to the host. Read them once the device has finished the step."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Sequence[int], list[Tensor]]] = []
+
+    def add(self, logits: Tensor, tokens: Tensor, rivals: Sequence[int]) -> None:
+        """`rivals` says for each row how many of the likeliest tokens to name."""
+        logprobs = logits.float().log_softmax(1).nan_to_num_(nan=_LEAST).clamp_(min=_LEAST)
+        chosen = logprobs.gather(1, tokens.long()[:, None])[:, 0]
+        top = logprobs.topk(min(max(rivals), logits.shape[1]))
+        on_host = [part.to("cpu", non_blocking=True) for part in (chosen, top.indices, top.values)]
+        self._parts.append((rivals, on_host))
+
+    def __iter__(self) -> Iterator[Score]:
+        for rivals, tensors in self._parts:
+            for count, chosen, tokens, values in zip(
+                rivals, *(tensor.tolist() for tensor in tensors), strict=True
+            ):
+                yield Score(chosen, tokens[:count], values[:count])

@@ -1,0 +1,58 @@
+"""`stillup status`: the status page, for a terminal."""
+
+import json
+import time
+import urllib.request
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from contracts.errors import StartupError
+
+_RATE_SECONDS = 0.5
+_INCIDENTS = 10
+
+
+def show(url: str, api_key: str | None) -> None:
+    before, began = _fetch(url, api_key), time.monotonic()
+    time.sleep(_RATE_SECONDS)
+    status = _fetch(url, api_key)
+    console = Console(width=max(Console().width, 120), markup=False, highlight=False)
+    reason = f" ({status['reason']})" if status["reason"] else ""
+    console.print(f"{status['model']}: {status['state']}{reason}, epoch {status['epoch']}")
+    requests, kv = status["requests"], status["kv"]
+    load = f"{requests['running']} running, {requests['waiting']} waiting; "
+    load += f"KV {kv['used_blocks'] / kv['total_blocks']:.0%} of {kv['total_blocks']:,} blocks"
+    if status["replica"] == before["replica"]:
+        tokens = status["tokens"]["generated"] - before["tokens"]["generated"]
+        load += f"; {tokens / (time.monotonic() - began):,.0f} tokens/s"
+    console.print(load, end="\n\n")
+    console.print(_table(status["actors"], "role", "rank", "node", "pid", "device", "attention"))
+    incidents = status["incidents"][-_INCIDENTS:]
+    console.print()
+    console.print(
+        _table(incidents, "time", "pause_ms", "cause", "action") if incidents else "No incidents."
+    )
+
+
+def _table(rows: list[dict[str, Any]], *columns: str) -> Table:
+    table = Table(
+        *(name.replace("_", " ").capitalize() for name in columns), box=None, pad_edge=False
+    )
+    for row in rows:
+        table.add_row(*("" if row.get(name) is None else str(row[name]) for name in columns))
+    return table
+
+
+def _fetch(url: str, api_key: str | None) -> dict[str, Any]:
+    url = f"{'' if '://' in url else 'http://'}{url.rstrip('/')}/status"
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, None, headers), timeout=10
+        ) as reply:
+            return json.load(reply)
+    except (OSError, ValueError) as error:
+        hint = " Give --api-key." if getattr(error, "code", None) == 401 else ""
+        raise StartupError(f"Can't read {url}: {error}.{hint}") from None
