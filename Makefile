@@ -16,7 +16,7 @@ serve: $(VENV)/.serve-$(DEVICE)
 	$(BIN)/stillup serve $(MODEL) $(FLAGS)
 
 test: $(VENV)/.dev-$(DEVICE)
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(FLAGS)
 
 lint: $(VENV)/.dev-$(DEVICE)
 	$(BIN)/ruff check .

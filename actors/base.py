@@ -1,6 +1,8 @@
 """What every actor does for its parent: say which process it is, and show that it is alive."""
 
 import asyncio
+import gc
+import importlib
 import logging
 import sys
 import traceback
@@ -45,6 +47,17 @@ def configure_logging() -> None:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False
+
+
+def import_large(*modules: str) -> None:
+    """A quarter of the time to import torch goes on collections that find nothing."""
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 async def off_loop(work: Callable[[], T], thread: Executor | None = None) -> T:

@@ -4,10 +4,10 @@ import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from actors.base import Actor, off_loop, this_process
+from actors.base import Actor, import_large, off_loop, this_process
 from actors.fencing import State, fence
-from contracts.engine import RankSetup
-from contracts.hardware import Device, RegionHandle
+from contracts.engine import Capacity, RankSetup
+from contracts.hardware import Device, Pools, RegionHandle
 from contracts.status import Process
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class KVManager(Actor):
         await asyncio.gather(*(fence(old) for old in predecessors if old.node_id == node_id))
 
         def describe() -> Device:
-            import execution.store  # noqa: F401 (slow, and the model isn't known yet)
+            import_large("execution.store")  # now, while the model isn't known yet
             from execution.devices import describe_device
 
             return describe_device(kind)
@@ -49,8 +49,8 @@ class KVManager(Actor):
         """Returns the weights' checksum."""
         return await off_loop(self._store.load_weights)
 
-    async def allocate_pool(self, blocks: int) -> RegionHandle:
-        return await off_loop(lambda: self._store.allocate_pool(blocks))
+    async def allocate_pools(self, capacity: Capacity) -> Pools:
+        return await off_loop(lambda: self._store.allocate_pools(capacity))
 
     async def adopt(self, worker: Process, last_words: str) -> None:
         """Hold open the file that `worker` dumps its stacks to, so that it outlives the worker."""

@@ -9,7 +9,7 @@ from actors.child import Child, call_all, spawn
 from actors.kv_manager import KVManager
 from actors.placement import Placement
 from contracts.engine import Capacity, RankSetup
-from contracts.hardware import GIB, RegionHandle
+from contracts.hardware import GIB, Pools, RegionHandle
 from contracts.model import ModelSpec
 from contracts.requests import Vocabulary
 from contracts.settings import Settings
@@ -32,7 +32,7 @@ class Memory:
         self.weights: list[RegionHandle] = []
         self.weight_sums: list[int] = []
         self.free_bytes: list[int] = []  # with the weights allocated, and no worker yet
-        self.pools: list[RegionHandle] = []
+        self.pools: list[Pools] = []
 
     async def open(
         self, settings: Settings, model: Awaitable[ModelSpec], predecessors: list[Process]
@@ -44,7 +44,8 @@ class Memory:
         for rank, (backend, *_) in zip(self.ranks, self.ladder.candidates, strict=True):
             log.info(
                 f"Rank {rank.shard.rank} on {rank.device.label} ({rank.device.name}): loading "
-                f"{weight_bytes(rank) / GIB:.2f} GiB of {rank.dtype} weights; {backend} attention."
+                f"{weight_bytes(rank) / GIB:.2f} GiB of {rank.weight_kind} weights; "
+                f"{backend} attention."
             )
         pairs = zip(self.managers, self.ranks, strict=True)
         allocated = await asyncio.gather(*(m.call("allocate_weights", r) for m, r in pairs))
@@ -59,12 +60,14 @@ class Memory:
         self.weight_sums[rank] = await self.managers[rank].call("load_weights")
 
     async def allocate_pools(self, capacity: Capacity) -> None:
-        self.pools = await call_all(self.managers, "allocate_pool", capacity.blocks)
+        self.pools = await call_all(self.managers, "allocate_pools", capacity)
         first = self.ranks[0]
         for manager in self.managers:
             manager.patience = first.settings.patience
         tokens = capacity.blocks * first.settings.block_size
         log.info(f"The KV pool holds {tokens:,} tokens in {capacity.blocks:,} blocks.")
+        if on_host := capacity.host_blocks * first.settings.block_size:
+            log.info(f"The host tier holds {on_host:,} more.")
         if capacity.context < first.context:
             log.warning(f"The pool limits the context to {capacity.context:,} tokens.")
 

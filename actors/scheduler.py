@@ -14,11 +14,13 @@ from ray.exceptions import RayError
 
 from actors.base import Actor
 from actors.child import abandon, within
+from contracts.engine import Capacity
 from contracts.faults import Fault, FaultKind
 from contracts.requests import Progress, Submission
 from contracts.settings import Settings
 from contracts.status import Load
 from contracts.steps import StepCost, StepResult
+from kv.blocks import BlockPool
 from scheduling.faults import Backend, Verdict
 from scheduling.planner import Planner
 from scheduling.step import Step
@@ -58,8 +60,9 @@ class Scheduler(Actor):
         self._settled = asyncio.Event()
         self._resumed_at: float | None = None
 
-    async def configure(self, blocks: int, cost: StepCost) -> None:
-        self._planner = Planner(self._settings, blocks, StepClock(cost, self._settings.step_floor))
+    async def configure(self, capacity: Capacity, cost: StepCost) -> None:
+        pool = BlockPool(capacity.blocks, capacity.host_blocks)
+        self._planner = Planner(self._settings, pool, StepClock(cost, self._settings.step_floor))
         gc.freeze()
 
     # For the ingress.

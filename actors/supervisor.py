@@ -116,7 +116,7 @@ class Supervisor(Actor):
         await group.ready()
         scheduler, view = self._scheduler, self._view
         if view.scheduler is None and view.capacity:
-            await scheduler.call("configure", view.capacity.blocks, view.cost)
+            await scheduler.call("configure", view.capacity, view.cost)
             scheduler.patience = self._settings.patience
         if self._swap:
             actions += await self._verify(group)

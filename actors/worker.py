@@ -3,7 +3,6 @@
 import asyncio
 import faulthandler
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -11,10 +10,10 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from actors.base import Actor, off_loop, this_process
+from actors.base import Actor, import_large, off_loop, this_process
 from contracts.engine import RankSetup
 from contracts.faults import Fault
-from contracts.hardware import RegionHandle
+from contracts.hardware import Pools, RegionHandle
 from contracts.requests import Vocabulary
 from contracts.steps import StepCost, StepPlan, StepResult
 from execution.budget import Footprint
@@ -37,7 +36,7 @@ class Worker(Actor):
         sys.setswitchinterval(0.0005)
         self._thread = ThreadPoolExecutor(1, "launch")
         self._compiler = ThreadPoolExecutor(1, "grammars")
-        self._thread.submit(importlib.import_module, "execution.rank")
+        self._thread.submit(import_large, "execution.rank")
 
     async def last_words(self) -> str:
         return f"/proc/{os.getpid()}/fd/{self._last_words}"
@@ -77,13 +76,13 @@ class Worker(Actor):
     async def measure(self, free_before: int) -> tuple[Footprint, StepCost]:
         return await off_loop(lambda: self._rank.measure(free_before), self._thread)
 
-    async def warm_up(self, pool: RegionHandle, vocabulary: Vocabulary) -> int:
+    async def warm_up(self, pools: Pools, vocabulary: Vocabulary) -> int:
         def learn() -> None:
             if sampler := self._rank.runner.sampler:
                 sampler.grammars.learn(vocabulary)
 
         graphs, _ = await asyncio.gather(
-            off_loop(lambda: self._rank.warm_up(pool), self._thread),
+            off_loop(lambda: self._rank.warm_up(pools), self._thread),
             off_loop(learn, self._compiler),
         )
         gc.freeze()  # a full collection of torch's objects would stall a step

@@ -37,9 +37,7 @@ def raise_error(runner):
 def access_illegally(runner):
     if runner.device.type != "cuda":
         ctypes.string_at(8)
-    import cupy
-
-    cupy.RawKernel('extern "C" __global__ void f() { *(int*)8 = 1; }', "f")((1,), (1,), ())
+    runner.attention.wild_write((1,), (1,), ())
 
 
 def exhaust_memory(runner):
@@ -75,10 +73,19 @@ ACTIONS = {
 
 
 class Faulty(AttentionBackend):
+    obeys_always = True
+
     def __init__(self, setup):
         if (FOLDER / "no-start").exists():
             raise RuntimeError("the faulty backend was told not to start")
         super().__init__(setup)
+        if setup.device.type == "cuda":
+            import cupy
+
+            self.wild_write = cupy.RawKernel(
+                'extern "C" __global__ void f() { *(int*)8 = 1; }', "f"
+            )
+            self.wild_write.compile()  # now, or the drill would time the compiler
 
     def prepare(self, batch):
         super().prepare(batch)
@@ -90,7 +97,7 @@ class Faulty(AttentionBackend):
                 action = path.read_text()
                 path.unlink()
                 ACTIONS[action](runner)
-            elif path.name == "always":
+            elif path.name == "always" and self.obeys_always:
                 ACTIONS[path.read_text()](runner)
             elif path.name.startswith("at-"):
                 position = int(path.name[3:])
@@ -100,6 +107,12 @@ class Faulty(AttentionBackend):
 
 class FaultyTorch(Faulty, TorchAttention):
     pass
+
+
+class FaultyTorchSpare(FaultyTorch):
+    """One to move to: only poisonous requests bring it down."""
+
+    obeys_always = False
 
 
 class FaultyTriton(Faulty, TritonAttention):

@@ -25,13 +25,14 @@ class InstantWorker:
 async def steps_a_second(workers, steps):
     from actors.child import spawn
     from actors.scheduler import Scheduler
+    from contracts.engine import Capacity
     from contracts.requests import Submission
     from contracts.settings import Settings
     from contracts.steps import StepCost
 
     settings = Settings(model="none", tensor_parallel_size=len(workers), num_scheduler_steps=steps)
     scheduler = spawn(Scheduler, settings)
-    await scheduler.configure.remote(10**6, StepCost(1e-4, 1e-9, 1e-15))
+    await scheduler.configure.remote(Capacity(10**6, 10**6), StepCost(1e-4, 1e-9, 1e-15))
     await scheduler.resume.remote(1, workers, True)
     requests = [Submission(n, array("i", [n] * 128), 10**6) for n in range(REQUESTS)]
     await scheduler.submit.remote(requests, [])

@@ -24,6 +24,11 @@ class RankSetup:
         return _KV_DTYPES.get(self.settings.kv_cache_dtype, self.dtype)
 
     @property
+    def weight_kind(self) -> str:
+        quantization = self.model.quantization
+        return f"{self.dtype} and {quantization.method}" if quantization else self.dtype
+
+    @property
     def context(self) -> int:
         return self.settings.max_model_len or self.model.context
 
@@ -39,3 +44,4 @@ class Capacity:
 
     blocks: int
     context: int
+    host_blocks: int = 0

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8}
-DTYPE_BYTES |= {"float8_e4m3fn": 1, "float8_e5m2": 1}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4}
+DTYPE_BYTES |= {"float8_e4m3fn": 1, "float8_e5m2": 1, "uint8": 1}
 GIB = 2**30
 
 
@@ -46,3 +47,8 @@ class RegionHandle:
     key: bytes  # a CUDA IPC handle, or the path of a memory file
     nbytes: int
     tensors: dict[str, tuple[int, TensorShape]]  # with their offsets
+
+
+class Pools(NamedTuple):
+    device: RegionHandle
+    host: RegionHandle | None

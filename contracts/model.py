@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from contracts.quantization import Quantization
+
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
@@ -24,6 +26,9 @@ class ModelSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    paired_rope: bool = False  # RoPE turns neighbours, not a head's two halves
+    fused_gate_up: bool = False  # in the checkpoint
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True, slots=True)

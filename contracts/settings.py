@@ -89,8 +89,14 @@ class Settings(BaseModel):
         "auto"
     )
     """`auto` is the checkpoint's 16-bit type, float16 before Ampere, and float32 on a CPU."""
-    quantization: Annotated[str, AnyCase] | None = None
-    """Quantized weights are not supported yet: start-up refuses this."""
+    quantization: (
+        Annotated[
+            Literal["gptq", "gptq_marlin", "awq", "awq_marlin", "fp8", "compressed-tensors"],
+            AnyCase,
+        ]
+        | None
+    ) = None
+    """`fp8` quantizes a 16-bit checkpoint as it loads. Default: what the checkpoint is."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Makes the seeds given to requests that bring none repeat from run to run."""
 
@@ -114,6 +120,8 @@ class Settings(BaseModel):
     """`auto` is the model's dtype. FP8 holds twice the tokens, on any device."""
     cpu_kv_cache_gib: Annotated[float, Field(gt=0)] = 2.0
     """The KV pool's size on a CPU."""
+    swap_space: Annotated[float, Field(ge=0)] = 0.0
+    """GiB of host memory for each GPU, where evicted KV waits in place of being recomputed."""
     num_gpu_blocks_override: Size | None = None
     """The number of KV blocks, in place of what fits."""
     block_size: Annotated[int, Field(ge=1, le=1024)] = 16

@@ -52,6 +52,13 @@ class StepPlan:
     new_blocks: array = field(default_factory=_ints)  # triples: slot, place in its table, block
     arrivals: list[Arrival] = field(default_factory=list)
     scorings: list[Scoring] = field(default_factory=list)
+    # Pairs of a place in the host tier and a block, to copy in this order before the forward pass.
+    to_host: array = field(default_factory=_ints)
+    from_host: array = field(default_factory=_ints)
+
+    @property
+    def copies(self) -> int:
+        return (len(self.to_host) + len(self.from_host)) // 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +79,7 @@ class StepCost:
     fixed: float
     per_token: float
     per_pair: float
+    per_copy: float = 0.0  # of a block, to or from the host
 
     # Reading a key from memory takes about as long as scoring this many queries against it.
     READ_QUERIES = 32

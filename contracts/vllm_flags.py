@@ -15,7 +15,6 @@ WITHOUT_EFFECT = {
     "guided_decoding_backend": True,
     "max_seq_len_to_capture": True,
     "multi_step_stream_outputs": False,
-    "swap_space": True,
     "use_v2_block_manager": False,
     "worker_use_ray": False,
 }
@@ -30,7 +29,7 @@ _REFUSED = {
     "expert": "Stillup runs no mixture-of-experts models",
     "ssl": "Stillup has no TLS. Put a reverse proxy in front of it",
     "data": "For data parallelism, set num_replicas in a Serve config",
-    "offload": "Stillup keeps all weights on the device. Use more GPUs",
+    "offload": "Stillup keeps all weights on the device. Use more GPUs, or quantize",
 }
 
 

@@ -14,10 +14,11 @@ from modeling.sharding import plan_shards
 from modeling.weights import weight_shapes
 
 GRAPH_TOKENS = 1024  # larger steps keep the GPU busy for longer than launching them takes
+SWAP_STAGING_BYTES = 128 * 2**20
 _GRAPH_BYTES = 192 * 2**20  # the driver's own, for all of a worker's graphs
 _IDLE_BYTES = 900 * 2**20
 _MARGIN_BYTES = 256 * 2**20
-_SMALLER = "Use more GPUs or a smaller model, or raise gpu_memory_utilization."
+_SMALLER = "Use more GPUs or a smaller or quantized model, or raise gpu_memory_utilization."
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def estimate_footprint(rank: RankSetup) -> Footprint:
     model, settings = rank.model, rank.settings
     token = 3 * len(rank.shard.inner) + 4 * model.hidden
     elements = rank.step_tokens * token + settings.max_num_seqs * model.vocab
+    if model.quantization:  # the largest matrix, unpacked for a large step
+        elements += 2 * len(rank.shard.inner) * model.hidden
     return Footprint(_IDLE_BYTES * (1 + settings.standby), elements * DTYPE_BYTES[rank.dtype])
 
 
@@ -104,7 +107,8 @@ def plan_capacity(ranks: Sequence[RankSetup], footprints: Sequence[Footprint]) -
             f"max_model_len is {wanted}, but the KV pool can hold at most {held} tokens. "
             f"Lower max_model_len. {more}"
         )
-    return Capacity(blocks, min(wanted, held))
+    largest_block = max(pool_layout(rank).block_bytes for rank in ranks)
+    return Capacity(blocks, min(wanted, held), int(settings.swap_space * GIB) // largest_block)
 
 
 def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
@@ -117,6 +121,7 @@ def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
         graphs = footprint.activations * min(GRAPH_TOKENS, rank.step_tokens) // rank.step_tokens
         graphs = 0 if settings.enforce_eager else (graphs + _GRAPH_BYTES) * (1 + settings.standby)
         working = footprint.idle + graphs + footprint.activations + _fallback_bytes(rank)
+        working += SWAP_STAGING_BYTES * bool(settings.swap_space) * (1 + settings.standby)
     room = (usable - weights - working) // block_bytes - 1
     blocks = settings.num_gpu_blocks_override or room
     if not device.is_gpu and not settings.num_gpu_blocks_override:

@@ -21,15 +21,15 @@ class SealedPool:
     def __init__(self, tensors: dict[str, Tensor], ops: TorchOps) -> None:
         self.pages = tensors["pages"]
         self._checksums = tensors["checksums"]
-        self._words = self.pages.flatten(3).flatten(0, 1).view(torch.int32)
+        self.words = self.pages.flatten(3).flatten(0, 1).view(torch.int32)
         self._ops = ops
 
     def seal(self, blocks: np.ndarray) -> None:
         numbers = upload(blocks.astype(np.int64), self.pages.device)
-        self._checksums[numbers] = self._ops.checksums(self._words, numbers)
+        self._checksums[numbers] = self._ops.checksums(self.words, numbers)
 
     def intact(self, blocks: np.ndarray) -> bool:
         if not len(blocks):
             return True
         numbers = upload(blocks.astype(np.int64), self.pages.device)
-        return torch.equal(self._checksums[numbers], self._ops.checksums(self._words, numbers))
+        return torch.equal(self._checksums[numbers], self._ops.checksums(self.words, numbers))

@@ -7,7 +7,7 @@ import torch
 
 from contracts.engine import RankSetup
 from contracts.errors import StartupError
-from contracts.hardware import RegionHandle
+from contracts.hardware import Pools, RegionHandle
 from contracts.steps import StepCost
 from execution import warmup
 from execution.budget import Footprint
@@ -15,6 +15,7 @@ from execution.devices import adopt_device
 from execution.integrity import SealedPool, weights_checksum
 from execution.regions import Region
 from execution.runner import Runner
+from execution.swapping import Swapper
 from modeling.collectives import Collectives, Rendezvous
 
 
@@ -53,10 +54,15 @@ class Rank:
         idle = max(0, free_before - torch.cuda.mem_get_info()[0])
         return Footprint(idle, peak - torch.cuda.memory_reserved()), cost
 
-    def warm_up(self, pool: RegionHandle) -> int:
+    def warm_up(self, pools: Pools) -> int:
         """Move to the real pool. Returns the number of CUDA graphs."""
         runner = self.runner
-        runner.pool = SealedPool(Region.map(pool, self._device).tensors, runner.ops)
+        runner.pool = SealedPool(Region.map(pools.device, self._device).tensors, runner.ops)
+        if pools.host:
+            host = Region.map(pools.host, torch.device("cpu"))
+            if self._device.type == "cuda":
+                host.pin()
+            runner.swapper = Swapper(runner.pool, host.tensors["blocks"])
         warmup.capture_graphs(runner)
         if self._device.type == "cuda":
             weights_checksum(self._weights, runner.ops)  # loads its kernel before a fault needs it

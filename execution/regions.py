@@ -66,6 +66,17 @@ class Region:
         pointer = _cupy().cuda.runtime.ipcOpenMemHandle(handle.key)
         return cls(handle, _device_bytes(pointer, handle.nbytes))
 
+    def pin(self) -> None:
+        """Lock host memory, so that the GPU can copy it without the CPU."""
+        runtime = _cupy().cuda.runtime
+        try:
+            runtime.hostRegister(self.data.data_ptr(), self.handle.nbytes, 0)
+        except runtime.CUDARuntimeError as error:
+            raise StartupError(
+                f"Can't pin {self.handle.nbytes / GIB:.1f} GiB of host memory ({error}). "
+                "Lower swap_space."
+            ) from None
+
 
 def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit

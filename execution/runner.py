@@ -15,6 +15,7 @@ from execution.integrity import SealedPool
 from execution.launch import Launch
 from execution.sampler import Sampler
 from execution.scores import SCORED_ROWS, PendingScores
+from execution.swapping import Swapper
 from gpu_ops.selection import ops_for
 from gpu_ops.transfer import upload
 from modeling.collectives import Collectives
@@ -62,9 +63,13 @@ class Runner:
             for name, form in pool_layout(setup).tensors(0).items()
         }
         self.pool = SealedPool(scratch, self.ops)
+        self.swapper: Swapper | None = None
 
     def launch(self, plan: StepPlan) -> Launch:
         launch = Launch(plan, self.device)
+        if self.swapper and plan.copies:
+            self.swapper.to_host(plan.to_host)
+            self.swapper.from_host(plan.from_host)
         logits = self.forward(plan)
         if self.sampler:
             for arrival in plan.arrivals:

@@ -1,15 +1,18 @@
 """The weights and KV pool of one rank, as their owner holds them."""
 
 import torch
+from psutil import virtual_memory
 
-from contracts.engine import RankSetup
-from contracts.hardware import RegionHandle
+from contracts.engine import Capacity, RankSetup
+from contracts.errors import StartupError
+from contracts.hardware import GIB, Pools
 from execution.budget import pool_layout
 from execution.integrity import weights_checksum
 from execution.regions import Region
 from gpu_ops.selection import ops_for
-from modeling.checkpoint import fill_randomly, load_checkpoint, load_kv_scales
+from modeling.checkpoint import Checkpoint
 from modeling.files import model_folder
+from modeling.loading import fill_randomly, load_kv_scales, load_weights
 from modeling.weights import weight_shapes, weight_table
 
 
@@ -24,19 +27,28 @@ class RankStore:
         """Fill the weights, or refill them in place. Returns their checksum."""
         setup, tensors = self._setup, self.weights.tensors
         dummy = setup.settings.load_format == "dummy"
-        folder = None if dummy else model_folder(setup.settings, weights=True)
-        if folder:
-            load_checkpoint(folder, self._table, tensors)
+        checkpoint = None if dummy else Checkpoint(model_folder(setup.settings, weights=True))
+        if checkpoint:
+            load_weights(checkpoint, self._table, tensors)
         else:
             fill_randomly(self._table, tensors)
         if setup.kv_dtype != setup.dtype:
-            load_kv_scales(folder, setup.shard, tensors)
+            load_kv_scales(checkpoint, setup.shard, tensors)
         checksum = weights_checksum(self.weights, ops_for(self._setup.device))
         torch.cuda.empty_cache()
         return checksum
 
-    def allocate_pool(self, blocks: int) -> RegionHandle:
-        return Region.allocate(pool_layout(self._setup).tensors(blocks), self._device).handle
+    def allocate_pools(self, capacity: Capacity) -> Pools:
+        layout, host = pool_layout(self._setup), None
+        if capacity.host_blocks:
+            tier = layout.host_tensor(capacity.host_blocks)
+            if self._setup.device.is_gpu and tier.nbytes > (free := virtual_memory().available):
+                raise StartupError(
+                    f"swap_space is {tier.nbytes / GIB:.1f} GiB for each GPU, but this node has "
+                    f"{free / GIB:.1f} GiB of memory free. Lower it."
+                )
+            host = Region.allocate({"blocks": tier}, torch.device("cpu")).handle
+        return Pools(Region.allocate(layout.tensors(capacity.blocks), self._device).handle, host)
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] if self._setup.device.is_gpu else 0

@@ -15,10 +15,12 @@ from attention.choice import GATHERED_KEYS
 from attention.interface import StepKind
 from contracts.requests import Penalties, Sampling
 from contracts.steps import Arrival, StepCost, StepPlan
+from execution.budget import pool_layout
 from execution.graphs import graph_sizes
 from execution.runner import Runner
 from kv.blocks import SCRATCH_BLOCK
 
+_SLOW_LINK = 4e9  # bytes a second to the host, as on a card with few PCIe lanes
 _FILTERED = Sampling(temperature=1.0, top_p=0.9, top_k=20)
 _LAVISH = replace(_FILTERED, penalties=Penalties(1, 1, 2), bias=((0, 1.0),), logprobs=20)
 
@@ -42,7 +44,8 @@ def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTER
 
 def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
-    for tokens in (1, 2, 40, *runner.attention.warm_up_rows):
+    products = runner.ops.warm_up_rows(runner.setup.model.quantization is not None)
+    for tokens in sorted({1, 2, 40, *products, *runner.attention.warm_up_rows}):
         runner.launch(made_up_plan(_filling(runner, tokens, decodes=1))).wait()
     runner.launch(made_up_plan([(0, 1)], _LAVISH)).wait()
     logits = torch.zeros(1, runner.setup.model.vocab, device=runner.device)
@@ -75,7 +78,8 @@ def measure_cost(runner: Runner) -> StepCost:
     pairs = StepCost.pairs(depth, count) - StepCost.pairs(0, count)
     # The floors keep noise from making work look free.
     per_token = max(shallow - fixed, shallow / 2) / count
-    return StepCost(fixed, per_token, max(deep - shallow, deep / 50) / max(pairs, 1))
+    per_pair = max(deep - shallow, deep / 50) / max(pairs, 1)
+    return StepCost(fixed, per_token, per_pair, pool_layout(setup).block_bytes / _SLOW_LINK)
 
 
 def capture_graphs(runner: Runner) -> None:

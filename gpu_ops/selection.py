@@ -1,12 +1,13 @@
 """Which implementation of the operations suits a device."""
 
 from contracts.hardware import Device
+from gpu_ops.cuda_ops import CudaOps
 from gpu_ops.torch_ops import TorchOps
 
 
 def ops_for(device: Device) -> TorchOps:
     if not device.ampere_or_later:
-        return TorchOps()
+        return CudaOps() if device.is_gpu else TorchOps()
     from gpu_ops.triton_ops import TritonOps
 
     return TritonOps()

@@ -7,14 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_ops.noise import gumbel_noise
+from gpu_ops.packing import Packing, dequantize
 
 _CHECKSUM_WORDS = 2**22  # summed at a time, to bound the 64-bit copy
 _ROWS = 16  # of logits at a time, to bound the temporaries
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs], or packed codes
     bias: Tensor | None = None
+    packing: Packing | None = None
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.packing is not None and self.packing.order is not None
 
 
 class Norm(NamedTuple):
@@ -23,6 +29,10 @@ class Norm(NamedTuple):
 
 
 class TorchOps:
+    def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
+        """A step size for each set of kernels that products turn to."""
+        return ()
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
 
@@ -31,15 +41,41 @@ class TorchOps:
         return F.silu(gate) * up
 
     def project(self, x: Tensor, linear: Linear, norm: Norm | None = None) -> Tensor:
-        return F.linear(self.normalize(x, norm) if norm else x, *linear)
+        return self._sorted_product(x, linear, norm)
 
     def project_gated(self, x: Tensor, linear: Linear, norm: Norm) -> Tensor:
-        return self.gate(self.project(x, linear, norm))
+        return self._sorted_product(x, linear, norm, gated=True)
 
     def project_onto(self, residual: Tensor, x: Tensor, linear: Linear) -> None:
-        residual.addmm_(x, linear.weight.T)
-        if linear.bias is not None:
-            residual += linear.bias
+        self._sorted_product(x, linear, onto=residual)
+
+    def _sorted_product(
+        self,
+        x: Tensor,
+        linear: Linear,
+        norm: Norm | None = None,
+        gated: bool = False,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        if linear.packing and (order := linear.packing.order) is not None:
+            x, norm = (self.normalize(x, norm) if norm else x).index_select(1, order), None
+        return self.product(x, linear, norm, gated, onto)
+
+    def product(
+        self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
+    ) -> Tensor:
+        """Normalize, multiply, then gate or add to `onto`. Subclasses fuse what they can."""
+        weight, bias, packing = linear
+        x = self.normalize(x, norm) if norm else x
+        weight = self.dequantize(weight, packing, x.dtype) if packing else weight
+        if onto is not None:
+            onto.addmm_(x, weight.T)
+            return onto if bias is None else onto.add_(bias)
+        out = F.linear(x, weight, bias)
+        return self.gate(out) if gated else out
+
+    def dequantize(self, weight: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+        return dequantize(weight, packing, dtype)
 
     def rotate_and_store(
         self,
@@ -50,6 +86,7 @@ class TorchOps:
         values: Tensor,
         qk_norms: tuple[Norm, Norm] | None,
         kv_scales: Tensor | None = None,
+        paired: bool = False,  # neighbours turn together; they come out as a head's two halves
     ) -> Tensor:
         """Apply RoPE, write K and V to the pool, and return Q as [tokens, heads, head size].
 
@@ -63,7 +100,7 @@ class TorchOps:
             q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
             qk = torch.cat([self.normalize(q, qk_norms[0]), self.normalize(k, qk_norms[1])], 1)
         cos, sin = rotations[:, None].unbind(-1)
-        low, high = qk.chunk(2, dim=-1)
+        low, high = (qk[..., ::2], qk[..., 1::2]) if paired else qk.chunk(2, dim=-1)
         qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
         q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
         if kv_scales is not None:

@@ -2,12 +2,21 @@
 
 from torch import Tensor
 
-from gpu_ops.kernels import checksum, elementwise, matvec, rope, sampling, shaping
-from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from contracts.quantization import BLOCK_INPUTS
+from gpu_ops.cuda.packed import suits
+from gpu_ops.cuda_ops import CudaOps
+from gpu_ops.kernels import checksum, elementwise, matvec, packed, rope, sampling, shaping
+from gpu_ops.kernels.launch import chip
+from gpu_ops.torch_ops import Linear, Norm
+
+# From here on, unpacking the weights for cuBLAS costs less than doing it in every tile.
+_MANY_TOKENS = 2048
 
 
-class TritonOps(TorchOps):
-    """Several tokens' products go to cuBLAS. One token's are a kernel each, with all fused in."""
+class TritonOps(CudaOps):
+    """Several tokens' 16-bit products go to cuBLAS. One token's are a kernel each, all fused."""
+
+    few_tokens = 2
 
     normalize = staticmethod(elementwise.normalize)
     gate = staticmethod(elementwise.gate)
@@ -18,18 +27,25 @@ class TritonOps(TorchOps):
     sample = staticmethod(sampling.sample)
     checksums = staticmethod(checksum.checksums)
 
-    def project(self, x: Tensor, linear: Linear, norm: Norm | None = None) -> Tensor:
-        if len(x) > 1:
-            return super().project(x, linear, norm)
-        return matvec.matvec(x, linear, norm=norm)
+    def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
+        return (*packed.WARM_UP_ROWS, _MANY_TOKENS) if quantized else ()
 
-    def project_gated(self, x: Tensor, linear: Linear, norm: Norm) -> Tensor:
-        if len(x) > 1:
-            return super().project_gated(x, linear, norm)
-        return matvec.matvec(x, linear, norm=norm, gated=True)
-
-    def project_onto(self, residual: Tensor, x: Tensor, linear: Linear) -> None:
-        if len(x) > 1:
-            super().project_onto(residual, x, linear)
+    def product(
+        self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
+    ) -> Tensor:
+        tokens, packing = len(x), linear.packing
+        if packing is None and tokens == 1:
+            return matvec.matvec(x, linear, norm, gated, onto)
+        if packing is None or tokens <= self.few_tokens or not suits(packing, x.dtype):
+            return super().product(x, linear, norm, gated, onto)
+        in_fp8 = packing.codes == "fp8" and packing.group % BLOCK_INPUTS == 0
+        in_fp8 &= chip(x.device).multiplies_fp8
+        if not in_fp8 and tokens >= _MANY_TOKENS:
+            return super().product(x, linear, norm, gated, onto)
+        out = x.new_empty(tokens, len(linear.weight)) if onto is None else onto
+        if in_fp8:
+            x, scales = elementwise.to_fp8(x, norm)
+            packed.multiply(x, linear, out, onto is not None, scales)
         else:
-            matvec.matvec(x, linear, onto=residual)
+            packed.multiply(self.normalize(x, norm) if norm else x, linear, out, onto is not None)
+        return self.gate(out) if gated else out

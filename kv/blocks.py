@@ -5,6 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
+from kv.host import HostTier
+
 # Padding and warm-up write here. It is never handed out.
 SCRATCH_BLOCK = 0
 
@@ -24,15 +26,16 @@ class BlockHashes:
             chain.append(hashlib.sha256(chain[-1] + content).digest())
         return chain[index + 1]
 
-    def first(self, count: int) -> Iterator[bytes]:
-        return map(self.__getitem__, range(count))
+    def between(self, first: int, end: int) -> Iterator[bytes]:
+        return map(self.__getitem__, range(first, end))
 
 
 class BlockPool:
     """Blocks 1 to `size`. Each is empty, held by requests, or idle: cached and held by none."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, host_blocks: int = 0) -> None:
         self.size = size
+        self.host = HostTier(host_blocks)
         # A stack, so that a pool in lazily mapped host memory touches few pages.
         self._empty = list(range(size, SCRATCH_BLOCK, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -77,7 +80,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            digest = self._hash_of.pop(block)
+            del self._block_of[digest]
+            self.host.keep(block, digest)
         self._holders[block] = 1
         return block
 

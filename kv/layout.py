@@ -21,6 +21,11 @@ class PoolLayout:
             "checksums": TensorShape((blocks + 1, self.layers * 2), "int64"),
         }
 
+    def host_tensor(self, blocks: int) -> TensorShape:
+        """The host tier keeps each block's pages together, as words."""
+        page = TensorShape((self.block_size, self.kv_heads, self.head_size), self.dtype)
+        return TensorShape((blocks, self.layers * 2, page.nbytes // 4), "int32")
+
     @property
     def block_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors(0).values())

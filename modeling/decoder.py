@@ -5,16 +5,28 @@ from torch import Tensor
 
 from attention.interface import AttentionBackend
 from contracts.model import ModelSpec, Shard
+from gpu_ops.packing import Packing
 from gpu_ops.torch_ops import Linear, Norm, TorchOps
 from modeling.collectives import Collectives
 from modeling.rope import rope_frequencies
-from modeling.sharding import split_columns
+from modeling.sharding import plan_shards
+from modeling.weights import WeightTable, weight_table
+
+
+def _linear(name: str, table: WeightTable, tensors: dict[str, Tensor]) -> Linear:
+    weight, packing = table[name], None
+    if weight.scheme:
+        parts = tensors[f"{name}.factors"], tensors.get(f"{name}.order")
+        packing = Packing(weight.scheme.codes, weight.shape[1], weight.group, *parts)
+    return Linear(tensors[name], tensors.get(f"{name}.bias"), packing)
 
 
 class Layer:
-    def __init__(self, model: ModelSpec, index: int, weights: dict[str, Tensor]) -> None:
+    def __init__(
+        self, model: ModelSpec, index: int, table: WeightTable, weights: dict[str, Tensor]
+    ) -> None:
         def linear(name: str) -> Linear:
-            return Linear(weights[f"{index}.{name}"], weights.get(f"{index}.{name}.bias"))
+            return _linear(f"{index}.{name}", table, weights)
 
         def norm(name: str) -> Norm:
             return Norm(weights[f"{index}.{name}"], model.norm_eps)
@@ -38,8 +50,14 @@ class Decoder:
     ) -> None:
         self._model, self._shard, self._weights = model, shard, weights
         self._ops, self._group = ops, group
-        self._layers = [Layer(model, index, weights) for index in shard.layers]
-        self._vocab_widths = [len(span) for span in split_columns(model.vocab, shard.lanes)]
+        table = weight_table(model, shard)
+        self._layers = [Layer(model, index, table, weights) for index in shard.layers]
+        if shard.last_stage:
+            self._head = _linear("embedding" if model.tied_embeddings else "head", table, weights)
+        lanes = plan_shards(model, shard.lanes, [1])
+        self._head_widths = [len(lane.heads) * model.head_size for lane in lanes]
+        self._inner_widths = [len(lane.inner) for lane in lanes]
+        self._vocab_widths = [len(lane.vocab) for lane in lanes]
         device = self._layers[0].mlp_norm.gain.device
         frequencies, magnitude = rope_frequencies(model.rope, model.head_size)
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
@@ -61,29 +79,31 @@ class Decoder:
         pages: Tensor,  # [layers, 2, blocks, block size, KV heads, head size]
         attention: AttentionBackend,
     ) -> Tensor:
-        ops = self._ops
+        ops, paired = self._ops, self._model.paired_rope
         turns = torch.polar(self._magnitude, positions[:, None] * self._frequencies)
         rotations = torch.view_as_real(turns)  # [tokens, head size / 2, (cos, sin)]
         for layer, (keys, values) in zip(self._layers, pages, strict=True):
             qkv = ops.project(hidden, layer.qkv, layer.attention_norm)
             queries = ops.rotate_and_store(
-                qkv, rotations, places, keys, values, layer.qk_norms, layer.kv_scales
+                qkv, rotations, places, keys, values, layer.qk_norms, layer.kv_scales, paired
             )
             attended = attention.attend(queries, keys, values, layer.window)
             if layer.kv_scales is not None:
                 attended.unflatten(1, (keys.shape[2], -1)).mul_(layer.kv_scales[1, :, None, None])
-            self._add_projection(hidden, attended.flatten(1), layer.out)
+            self._add_projection(hidden, attended.flatten(1), layer.out, self._head_widths)
             inner = ops.project_gated(hidden, layer.gate_up, layer.mlp_norm)
-            self._add_projection(hidden, inner, layer.down)
+            self._add_projection(hidden, inner, layer.down, self._inner_widths)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = Linear(self._weights["embedding" if self._model.tied_embeddings else "head"])
-        part = self._ops.project(hidden, head, Norm(self._weights["norm"], self._model.norm_eps))
+        norm = Norm(self._weights["norm"], self._model.norm_eps)
+        part = self._ops.project(hidden, self._head, norm)
         return self._group.join_columns(part, self._vocab_widths)
 
-    def _add_projection(self, hidden: Tensor, x: Tensor, linear: Linear) -> None:
+    def _add_projection(self, hidden: Tensor, x: Tensor, linear: Linear, widths: list[int]) -> None:
         if self._shard.lanes == 1:
             self._ops.project_onto(hidden, x, linear)
-        else:
-            hidden += self._group.sum(self._ops.project(x, linear))
+            return
+        if linear.is_sorted:  # a lane's groups have inputs from every lane
+            x = self._group.join_columns(x, widths)
+        hidden += self._group.sum(self._ops.project(x, linear))

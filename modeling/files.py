@@ -2,17 +2,21 @@
 
 import json
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from contracts.errors import StartupError
 from contracts.model import ModelSpec
+from contracts.quantization import Quantization
 from contracts.settings import Settings
 from modeling import architectures
+from modeling.quantization import describe_quantization
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 # Not *.safetensors: Mistral's repositories hold a second copy of the weights in their own format.
-_WEIGHT_FILES = ["model*.safetensors"]
+_WEIGHT_FILES = ["model*.safetensors", "gptq_model*.safetensors"]
+_OLDER_QUANTIZATION_FILES = {"quantize_config": "gptq", "quant_config": "awq"}
 
 
 def model_folder(settings: Settings, weights: bool = False) -> Path:
@@ -42,11 +46,16 @@ def read_config(settings: Settings) -> dict[str, Any]:
     """`config.json` with the user's overrides. Quick: it imports no transformers."""
     config = read_json(model_folder(settings) / "config.json") | settings.hf_overrides
     architectures.require_supported(config.get("architectures"))
-    quantization = config.get("quantization_config") or {}
-    only_kv = quantization.get("kv_cache_scheme") and not quantization.get("config_groups")
-    if method := settings.quantization or (not only_kv and quantization.get("quant_method")):
-        raise StartupError(f"Quantized weights ({method}) are not supported. Use 16-bit ones.")
     return config
+
+
+def read_quantization(settings: Settings) -> Quantization | None:
+    config, folder = read_config(settings), model_folder(settings)
+    found, source = config.get("quantization_config") or config.get("compression_config"), "config"
+    for name, method in _OLDER_QUANTIZATION_FILES.items():
+        if not found and (folder / f"{name}.json").exists():
+            found, source = {"quant_method": method} | read_json(folder / f"{name}.json"), name
+    return describe_quantization(found or {}, f"{folder / source}.json", settings.quantization)
 
 
 def read_model_spec(settings: Settings) -> ModelSpec:
@@ -58,7 +67,7 @@ def read_model_spec(settings: Settings) -> ModelSpec:
         raise
     except Exception as error:  # transformers' validators share no base class
         raise StartupError(f"The config.json of {settings.model} is not valid: {error}") from None
-    return architectures.describe(config)
+    return replace(architectures.describe(config), quantization=read_quantization(settings))
 
 
 def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:

@@ -13,9 +13,11 @@ Rope = dict[str, Any]
 
 def rope_frequencies(rope: Rope, size: int) -> tuple[np.ndarray, float]:
     """The `size / 2` angles per position, and the length of the rotations."""
-    base = rope["rope_theta"] ** (-np.arange(0, size, 2) / size)
+    turned = int(size * rope.get("partial_rotary_factor", 1))
+    base = rope["rope_theta"] ** (-np.arange(0, turned, 2) / turned)
     kept = _SCALINGS[rope["rope_type"]](rope, base)
-    return base * (kept + (1 - kept) / rope.get("factor", 1.0)), _magnitude(rope)
+    frequencies = base * (kept + (1 - kept) / rope.get("factor", 1.0))
+    return np.pad(frequencies, (0, (size - turned) // 2)), _magnitude(rope)
 
 
 def rope_context(rope: Rope, max_positions: int) -> int:

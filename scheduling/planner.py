@@ -7,6 +7,7 @@ from contracts.faults import FaultKind
 from contracts.requests import Finish, Progress, Score
 from contracts.settings import Settings
 from contracts.steps import LAST_SAMPLED, StepPlan, StepResult
+from kv.blocks import BlockPool
 from scheduling.faults import Backend, FaultPolicy, Verdict, is_suspect
 from scheduling.request import Request, Seat
 from scheduling.roster import Roster
@@ -21,11 +22,11 @@ BACKLOG_STEPS = 48
 
 
 class Planner:
-    def __init__(self, settings: Settings, blocks: int, clock: StepClock) -> None:
+    def __init__(self, settings: Settings, pool: BlockPool, clock: StepClock) -> None:
         self._settings = settings
         self.clock = clock
         self.roster = Roster(
-            blocks, settings.block_size, settings.max_num_seqs, settings.enable_prefix_caching
+            pool, settings.block_size, settings.max_num_seqs, settings.enable_prefix_caching
         )
         self.policy = FaultPolicy(settings.max_num_batched_tokens)
         self.in_flight: deque[Step] = deque()
@@ -50,7 +51,9 @@ class Planner:
         if not step.seats:
             # A suspect may have been seated or preempted just now.
             return self.plan(now) if self._running_suspect() is not suspect else None
-        step.seconds = self.clock.predict(len(step.plan.tokens), step.pairs)
+        plan = step.plan
+        plan.to_host, plan.from_host = self.roster.pool.host.take_copies()
+        step.seconds = self.clock.predict(len(plan.tokens), step.pairs, plan.copies)
         self._sequence += 1
         self.in_flight.append(step)
         return step
@@ -61,7 +64,8 @@ class Planner:
             return []
         step = self.in_flight.popleft()
         plan = step.plan
-        self.clock.observe(len(plan.tokens), step.pairs, result.seconds)
+        if not plan.from_host:
+            self.clock.observe(len(plan.tokens), step.pairs, result.seconds)
         for seat, start, count in zip(step.seats, plan.starts, plan.counts, strict=True):
             if seat.request.seat is seat:
                 self.roster.advance(seat, start + count)

@@ -15,8 +15,8 @@ _MOST_PASSED = 256
 
 
 class Roster:
-    def __init__(self, blocks: int, block_size: int, slots: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(self, pool: BlockPool, block_size: int, slots: int, prefix_caching: bool) -> None:
+        self.pool = pool
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.running: dict[int, Seat] = {}  # in order of admission
         self.preemptions = 0
@@ -46,14 +46,17 @@ class Roster:
             if request.awaits_prefix:
                 continue
             reusable = request.reusable_tokens // size if self._caches(request) else 0
-            blocks = self.pool.match(request.hashes.first(reusable))
+            blocks = self.pool.match(request.hashes.between(0, reusable))
             request.awaited = self._coming(request, range(len(blocks), reusable))
             if request.awaited:
                 continue
             missing = -(-len(request.tokens) // size) - len(blocks)
             # A spare block for each running request, or the newcomer would soon be preempted.
             fits = self.pool.available_after_sharing(blocks) >= missing + len(self.running)
-            return self._seat(request, blocks, missing, now) if fits else None
+            if not fits:
+                return None
+            on_host = self.pool.host.match(request.hashes.between(len(blocks), reusable))
+            return self._seat(request, blocks, on_host, missing, now)
         return None
 
     def grow(self, seat: Seat) -> bool:
@@ -88,6 +91,7 @@ class Roster:
 
     def rewind(self, kv_intact: bool) -> None:
         """Fall back to what a new group can trust: full blocks, or nothing."""
+        self.pool.host.forget()
         if not kv_intact:
             for seat in reversed(list(self.running.values())):
                 self.preempt(seat)
@@ -97,7 +101,8 @@ class Roster:
             seat.announced = 0
 
     def _caches(self, request: Request) -> bool:
-        return self._prefix_caching or request.submission.has_siblings
+        # With prefix caching off, each request has a salt of its own, so only it finds its blocks.
+        return self._prefix_caching or request.submission.has_siblings or self.pool.host.size > 0
 
     def _coming(self, request: Request, wanted: range) -> tuple[Seat, int] | None:
         """Who is about to cache enough of these blocks of `request`, and up to what position."""
@@ -113,13 +118,19 @@ class Roster:
                 return seat, alike * size
         return None
 
-    def _seat(self, request: Request, cached: list[int], missing: int, now: float) -> Seat:
-        found = len(cached) * self._block_size
+    def _seat(
+        self, request: Request, cached: list[int], on_host: list[bytes], missing: int, now: float
+    ) -> Seat:
         self.pool.share(cached)
-        blocks = cached + [self.pool.allocate() for _ in range(missing)]
+        places = self.pool.host.hold(on_host)
+        new = [self.pool.allocate() for _ in range(missing)]
+        self.pool.host.restore(places, new)
+        # Like any other work, the copies from the host count once their step commits.
+        computed = len(cached) * self._block_size
+        found = computed + len(on_host) * self._block_size
         if request.opening is None:
             request.opening = Opening(found, now - request.arrived, [])
-        request.seat = Seat(request, self._free_slots.pop(), blocks, found, found)
+        request.seat = Seat(request, self._free_slots.pop(), cached + new, computed, found)
         self.running[request.submission.id] = request.seat
         del self.waiting[request.submission.id]
         return request.seat

@@ -17,8 +17,8 @@ class StepClock:
         self._floor = deadline_floor
         self._slowdown = 1.0
 
-    def predict(self, tokens: int, pairs: float) -> float:
-        return self._slowdown * self.cost.seconds(tokens, pairs)
+    def predict(self, tokens: int, pairs: float, copies: int = 0) -> float:
+        return self._slowdown * self.cost.seconds(tokens, pairs) + self.cost.per_copy * copies
 
     def observe(self, tokens: int, pairs: float, seconds: float) -> None:
         ratio = seconds / self.cost.seconds(tokens, pairs)

@@ -55,8 +55,8 @@ class Generation:
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
         salt = body.cache_salt.encode()
-        if body.n > 1 and not engine.settings.enable_prefix_caching:
-            salt = secrets.token_bytes()  # siblings share their prompt's KV with nobody else
+        if not engine.settings.enable_prefix_caching:
+            salt = secrets.token_bytes()  # for siblings and the host tier, which cache even so
         # With max_tokens 0 the prompt is computed, and the one token that follows is dropped.
         most = engine.context if body.max_tokens is None else max(1, body.max_tokens)
         for prompt in prompts:

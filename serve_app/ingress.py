@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import os
+import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
 
+from actors.base import import_large
 from actors.child import abandon
 from actors.placement import decide_device
 from contracts.errors import StartupError
@@ -34,6 +37,8 @@ class Ingress:
         settings = decide_device(settings)
         # Importing transformers takes seconds, so the actors start meanwhile.
         loop, reader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        if not settings.trust_remote_code:  # such code may need torch
+            reader.submit(_import_transformers_without_torch)
         model = loop.run_in_executor(reader, read_model_spec, settings)
         text = loop.run_in_executor(reader, Text, settings)
         vocabulary = asyncio.create_task(_vocabulary_of(text))
@@ -92,6 +97,16 @@ class Ingress:
     async def __del__(self) -> None:
         if hasattr(self, "engine"):
             await self.engine.stop()
+
+
+def _import_transformers_without_torch() -> None:
+    """Configs and tokenizers need none, but transformers takes seconds to load it if it can."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if sys.modules.setdefault("torch", None) is None:  # type: ignore[arg-type]
+        try:
+            import_large("transformers")
+        finally:
+            del sys.modules["torch"]
 
 
 async def _vocabulary_of(text: asyncio.Future[Text]) -> Vocabulary:

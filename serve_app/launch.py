@@ -11,7 +11,7 @@ from typing import Any
 
 from contracts.errors import StartupError
 from contracts.settings import Settings
-from modeling.files import model_folder, read_config
+from modeling.files import model_folder, read_quantization
 from serve_app.cluster import connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -21,7 +21,7 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
     name = settings.served_model_name[0] if settings.served_model_name else settings.model
     if not ray_address:
         _require_free_port(host, port)
-        read_config(settings)
+        read_quantization(settings)  # refuses an unsupported architecture too
         model_folder(settings, weights=True)  # here, its download has a progress bar
     _say(f"Starting {name}.")
     _on_stop_signals(signal.default_int_handler)

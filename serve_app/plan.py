@@ -101,7 +101,7 @@ def print_plan(ranks: list[RankSetup]) -> None:
             f"{capacity.blocks * pool_layout(rank).block_bytes / GIB:.1f} GiB",
             backends_for(rank)[0],
         )
-    print(f"{first.settings.model}: {first.model.architecture} in {first.dtype}\n")
+    print(f"{first.settings.model}: {first.model.architecture} in {first.weight_kind}\n")
     Console(width=max(Console().width, 120), markup=False).print(table)
     tokens = capacity.blocks * first.settings.block_size
     print(f"\nKV pool: about {tokens:,} tokens in {first.kv_dtype}. Context: {capacity.context:,}.")

@@ -1,5 +1,8 @@
 import os
 
+# Several servers share the cores, so a thread that waits for another must not spin for long.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
 import pytest
 import torch
 
@@ -7,6 +10,14 @@ from tests.support import models
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, a file's tests stay together, and so do all that use the shared server."""
+    for item in items:
+        shared = "shared_server" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("shared" if shared else item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -1,24 +1,38 @@
-"""RMS normalization and the gated activation, each in one pass."""
+"""RMS normalization, the gated activation and conversion to FP8, each in one pass."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gpu_ops.kernels.launch import await_inputs, overlapping
+from gpu_ops.packing import FP8_LARGEST
 from gpu_ops.torch_ops import Norm
 
 _GATE_TILE = 2048
+_FP8_LARGEST = tl.constexpr(FP8_LARGEST)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
-    rows, size = x.shape
-    out = x.new_empty(rows, size)
+    out = x.new_empty(x.shape)
+    _by_row(x, norm, out, None)
+    return out
+
+
+def to_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    _by_row(x, norm, out, scales)
+    return out, scales
+
+
+def _by_row(x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> None:
+    (rows, size), (gain, eps) = x.shape, norm or (None, 0.0)
     tile = triton.next_power_of_2(size)
     warps = min(max(tile // 512, 1), 16)
     _normalize[(rows,)](
-        x, norm.gain, out, norm.eps, size, tile, num_warps=warps, **overlapping(x.device)
+        x, gain, out, scales, eps, size, tile, num_warps=warps, **overlapping(x.device)
     )
-    return out
 
 
 def gate(gate_up: Tensor) -> Tensor:
@@ -35,6 +49,7 @@ def _normalize(
     x: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
+    scales: tl.tensor,
     eps: float,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -43,10 +58,17 @@ def _normalize(
     columns = tl.arange(0, TILE)
     inside = columns < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + columns
-    gains = tl.load(gain + columns, inside).to(tl.float32)
+    if gain is not None:
+        gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
-    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / SIZE + eps) * gains, inside)
+    if gain is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / SIZE + eps) * gains
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(row)), 1e-10) / _FP8_LARGEST
+        tl.store(scales + tl.program_id(0), scale)
+        row *= 1 / scale
+    tl.store(out + at, row, inside)
 
 
 @triton.jit

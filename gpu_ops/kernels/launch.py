@@ -15,6 +15,7 @@ class Chip:
     processors: int
     shared_bytes: int  # that one program may use
     hopper_or_later: bool
+    multiplies_fp8: bool = False
 
 
 @functools.cache
@@ -22,7 +23,8 @@ def chip(device: torch.device) -> Chip:
     if device.type == "cpu":  # Triton's interpreter
         return Chip(processors=4, shared_bytes=0, hopper_or_later=False)
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+    abilities = gpu.major >= 9, (gpu.major, gpu.minor) >= (8, 9)
+    return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, *abilities)
 
 
 def overlapping(device: torch.device) -> dict[str, Any]:

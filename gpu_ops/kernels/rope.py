@@ -17,6 +17,7 @@ def rotate_and_store(
     values: Tensor,
     qk_norms: tuple[Norm, Norm] | None,
     kv_scales: Tensor | None = None,
+    paired: bool = False,
 ) -> Tensor:
     kv_heads, size = keys.shape[2:]
     heads = qkv.shape[1] // size - 2 * kv_heads
@@ -33,6 +34,7 @@ def rotate_and_store(
         kv_scales,
         eps,
         MANTISSA=mantissa,
+        PAIRED=paired,
         PLACE_STRIDE=places.stride(0),
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -58,6 +60,7 @@ def _rotate_and_store(
     kv_scales: tl.tensor,
     eps: float,
     MANTISSA: tl.constexpr,
+    PAIRED: tl.constexpr,
     PLACE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -80,8 +83,8 @@ def _rotate_and_store(
     turn = rotations + (token * HALF + pairs) * 2
     cos, sin = tl.load(turn, pairs < HALF, 0.0), tl.load(turn + 1, pairs < HALF, 0.0)
     v_low, v_high = tl.load(v, in_kv), tl.load(v + HALF, in_kv)
-    q_low, q_high = _rotated(q, in_q, cos, sin, q_gain, pairs, eps, HALF)
-    k_low, k_high = _rotated(k, in_kv, cos, sin, k_gain, pairs, eps, HALF)
+    q_low, q_high = _rotated(q, in_q, cos, sin, q_gain, pairs, eps, HALF, PAIRED)
+    k_low, k_high = _rotated(k, in_kv, cos, sin, k_gain, pairs, eps, HALF, PAIRED)
     if kv_scales is not None:
         q_scale = tl.load(kv_scales + heads // (HEADS // KV_HEADS), heads < HEADS, 1.0)
         k_scale = tl.load(kv_scales + kv_heads, kv_heads < KV_HEADS, 1.0)
@@ -114,11 +117,15 @@ def _rotated(
     pairs: tl.tensor,
     eps: float,
     HALF: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> tl.tuple:
+    if PAIRED:
+        source, pairs = source + pairs, 2 * pairs
+    gap: tl.constexpr = 1 if PAIRED else HALF
     low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    high = tl.load(source + gap, inside, 0.0).to(tl.float32)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low *= scale * tl.load(gain + pairs, pairs < HALF, 0.0).to(tl.float32)
-        high *= scale * tl.load(gain + HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
+        low *= scale * tl.load(gain + pairs, pairs + gap < 2 * HALF, 0.0).to(tl.float32)
+        high *= scale * tl.load(gain + gap + pairs, pairs + gap < 2 * HALF, 0.0).to(tl.float32)
     return low * cos - high * sin, high * cos + low * sin

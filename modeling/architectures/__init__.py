@@ -5,9 +5,10 @@ from typing import Any
 
 from contracts.errors import StartupError
 from contracts.model import ModelSpec
-from modeling.architectures import llama, mistral, qwen
+from modeling.architectures import glm, llama, mistral, qwen
 
 ARCHITECTURES: dict[str, Callable[[Any], ModelSpec]] = {
+    "GlmForCausalLM": glm.describe,
     "LlamaForCausalLM": llama.describe,
     "MistralForCausalLM": mistral.describe,
     "Qwen2ForCausalLM": qwen.describe_qwen2,

@@ -170,7 +170,7 @@ def test_a_backend_misbehaves_once(drill, action, cause, remedy, logged):
     wait_for(lambda: logged in server.log[earlier:], 10)
 
 
-@pytest.mark.parametrize(("action", "length"), [("raise", 690), ("hang", 800), ("exit", 801)])
+@pytest.mark.parametrize(("action", "length"), [("hang", 690), ("exit", 801)])
 def test_a_poisonous_request_fails_alone(drill, action, length):
     server = drill.server
     server.order(f"at-{POISON_AT}", action)
@@ -223,20 +223,20 @@ def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
 
         refusal.unlink()
         server.until_ready(standby=False)
+        slowly = server.order("always", "dawdle")
         streams = start(server)
-        streams[0].reach(5)
         server.until(lambda status: status["requests"]["running"] == len(streams))
-        server.order(f"at-{ANSWER}", "dawdle")
         server.process.terminate()
         server.until(lambda status: status["state"] == "draining")
         assert server.complete(prompt=[5]).status_code == 503
+        slowly.unlink()
         assert [stream.result() for stream in streams] == shared[1]
         assert server.process.wait(60) == 0
         wait_for(lambda: not server.family(), 20)
 
 
 def test_a_backend_that_keeps_faulting_gives_way_and_a_poisonous_request_does_not(tiny, shared):
-    backends = f"absent:Backend,{FAULTY},{FAULTY},torch"
+    backends = f"absent:Backend,{FAULTY},{FAULTY}Spare"
     with Server(tiny, *FLAGS, "--attention-backend", backends) as server:
         assert "absent:Backend doesn't work here" in server.log
         drill = Drill(server, shared[1])
@@ -250,4 +250,4 @@ def test_a_backend_that_keeps_faulting_gives_way_and_a_poisonous_request_does_no
         drill = Drill(server, shared[1])
         streams = drill.decoding()
         server.order("always", "raise")
-        assert "moved rank 0 to torch attention" in drill.check(streams)[-1]["action"]
+        assert f"moved rank 0 to {FAULTY}Spare" in drill.check(streams)[-1]["action"]

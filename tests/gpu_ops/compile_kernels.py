@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from gpu_ops.kernels import launch
 
 capability, shared_bytes = map(int, sys.argv[1:])
-launch.chip = lambda device: launch.Chip(100, shared_bytes, capability >= 90)
+launch.chip = lambda device: launch.Chip(100, shared_bytes, capability >= 90, capability >= 89)
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_device=lambda: 0,
@@ -36,6 +36,7 @@ def main():
     from attention.loading import attention_error, load_backend
     from gpu_ops.torch_ops import Linear, Norm
     from gpu_ops.triton_ops import TritonOps
+    from tests.gpu_ops.test_packed import random_linear
 
     triton.JITFunction.run = compile_only
     ops, dtype = TritonOps(), torch.bfloat16
@@ -50,6 +51,9 @@ def main():
     for x in (norm.gain[None], norm.gain.repeat(2, 1)):
         ops.project_gated(x, linear, norm)
         ops.project_onto(x[:, :64].clone(), x, linear)
+    for codes, group, tokens in (("int4", 128, 300), ("int8", 32, 9), ("fp8", 128, 300)):
+        linear = random_linear(codes, group, 64, 4096, dtype)
+        ops.project(norm.gain.repeat(tokens, 1), linear, norm)
     pool, head_norm = torch.zeros(2, 16, 8, 128, dtype=dtype), Norm(norm.gain[:128], 1e-5)
     places, qkv = torch.zeros(1, dtype=torch.int32), torch.zeros(1, 6144, dtype=dtype)
     pool, norms = pool.to(torch.float8_e4m3fn), (head_norm, head_norm)

@@ -6,7 +6,7 @@ import pytest
 
 KERNELS = {
     "_tiles", "_spans", "_matvec", "_normalize", "_gate", "_rotate_and_store", "_floors", "_draw",
-    "_pick", "_checksums",
+    "_pick", "_checksums", "_penalize", "_mask", "_multiply", "_sum",
 }  # fmt: skip
 
 

@@ -44,15 +44,17 @@ def test_projections(dtype, rows, biased):
 
 
 @each_dtype
-@pytest.mark.parametrize(("size", "normed"), [(64, False), (24, True)])
-def test_rope_and_kv_write(dtype, size, normed):
+@pytest.mark.parametrize(("size", "normed", "paired"), [(64, 0, 0), (24, 1, 0), (24, 1, 1)])
+def test_rope_and_kv_write(dtype, size, normed, paired):
     qkv, rotations = random(5, (9 + 2 * 3) * size, dtype=dtype), random(5, size // 2, 2)
     places = torch.tensor([[7, 0], [2, 0], [3, 0], [30, 0], [16, 0]], device=DEVICE).int()[:, 0]
     norms = tuple(Norm(random(size, dtype=dtype), 1e-6) for _ in "qk") if normed else None
 
     def run(ops):
         pool = qkv.new_zeros(2, 4, 8, 3, size)
-        return ops.rotate_and_store(qkv.clone(), rotations, places, *pool, norms), pool
+        return ops.rotate_and_store(
+            qkv.clone(), rotations, places, *pool, norms, None, paired
+        ), pool
 
     for got, expected in zip(run(fused), run(twin), strict=True):
         assert relative_error(got, expected) < TOLERANCE[dtype]

@@ -6,6 +6,7 @@ from array import array
 from contracts.requests import Sampling, Submission
 from contracts.settings import Settings
 from contracts.steps import LAST_SAMPLED, StepCost, StepResult
+from kv.blocks import BlockPool
 from scheduling.planner import Planner
 from scheduling.timing import StepClock
 
@@ -25,16 +26,17 @@ def expected_answer(submission):
 
 
 class Simulation:
-    def __init__(self, blocks, cost=None, **settings):
+    def __init__(self, blocks, cost=None, host_blocks=0, **settings):
         self.settings = Settings(model="none", **settings)
         clock = StepClock(cost or StepCost(1e-3, 1e-6, 1e-12), 1.0)
-        self.planner = Planner(self.settings, blocks, clock)
+        self.planner = Planner(self.settings, BlockPool(blocks, host_blocks), clock)
         self.pool = {}  # (block, offset) -> the whole context that the KV there came from
         self.submissions, self.answers, self.endings = {}, {}, {}
         self.epoch, self.now = 0, 0.0
         self._new_group()
 
     def _new_group(self):
+        self.host = {}
         self.tables, self.seeds, self.last_sampled, self.results = {}, {}, {}, []
 
     def submit(self, prompt, count, seed=0, stops=(STOP,), salt=b"", **more):
@@ -111,6 +113,11 @@ class Simulation:
 
     def _execute(self, plan):
         size, pool = self.settings.block_size, self.planner.roster.pool
+        for place, block in zip(plan.to_host[::2], plan.to_host[1::2], strict=True):
+            self.host[place] = [self.pool[block, offset] for offset in range(size)]
+        for place, block in zip(plan.from_host[::2], plan.from_host[1::2], strict=True):
+            assert pool.holders(block) <= 1 and block not in pool.cached, "a shared write"
+            self.pool |= {(block, offset): kv for offset, kv in enumerate(self.host[place])}
         for slot, sampling, *_ in plan.arrivals:
             self.seeds[slot], self.tables[slot] = sampling.seed, {}
         for n in range(0, len(plan.new_blocks), 3):

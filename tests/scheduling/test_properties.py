@@ -19,6 +19,7 @@ def random_simulation(rng):
     return Simulation(
         blocks=rng.randint(48, 120) // block_size,  # the longest request is 48 tokens
         block_size=block_size,
+        host_blocks=rng.choice([0, 3, 30, 300]),
         max_num_seqs=rng.choice([1, 3, 16]),
         max_num_batched_tokens=rng.choice([1, 5, 20, 200]),
         enable_prefix_caching=rng.random() < 0.8,

@@ -12,20 +12,23 @@ from contracts.settings import parse_settings
 from serve_app.cli import engine_parser, main
 from serve_app.flags import given_settings
 from tests.support import models
+from tests.support.quantized import quantize
 from tests.support.server import Server
 
 KEYS = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size"
 SHAPES = {
     "mistral-large": ("Mistral", (88, 12288, 96, 8, 28672), 32768, 131072),
     "qwen-72b": ("Qwen2", (80, 8192, 64, 8, 29568), 152064, 32768),
+    "qwen-72b-gptq": ("Qwen2", (80, 8192, 64, 8, 29696), 152064, 32768),
     "llama-8b": ("Llama", (32, 4096, 32, 8, 14336), 128256, 131072),
     "qwen-1m": ("Qwen2", (28, 3584, 28, 4, 18944), 152064, 1010000),
 }
+QUANTIZED = {"mistral-large": "awq", "qwen-72b-gptq": "gptq"}
 L40S = (
     "--host 0.0.0.0 --model M --disable-custom-all-reduce --distributed-executor-backend ray "
     "--tensor-parallel-size 4 --max-model-len 102400 --max-num-seqs 16 --num-scheduler-steps 8 "
     "--trust-remote-code --kv-cache-dtype fp8_e4m3 --use-v2-block-manager "
-    "--enable-chunked-prefill=False"
+    "--enable-chunked-prefill=False --quantization awq_marlin"
 )
 A800 = "M --tensor-parallel-size 4 --enable-prefix-caching"
 V100 = (
@@ -36,7 +39,7 @@ V100 = (
 RTX_2080 = (
     "--model M --tensor-parallel-size=4 --gpu-memory-utilization 0.9 --max-model-len 32678 "
     "--enable-prefix-caching --served-model-name qwen --swap-space 8 --disable-log-requests "
-    "--compilation-config 0"
+    "--quantization gptq --compilation-config 0"
 )
 MILLION = "M --max-model-len 1010000 --enable-chunked-prefill --max-num-batched-tokens 131072"
 
@@ -56,6 +59,8 @@ def plan(tmp_path, capsys):
         config = dict(zip(KEYS.split(), sizes, strict=True)) | {"sliding_window": None}
         config |= {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
         config |= {"vocab_size": vocab, "max_position_embeddings": context}
+        if method := QUANTIZED.get(shape):
+            config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": 128}
         (tmp_path / "config.json").write_text(json.dumps(config))
         main(["plan", *words(line, tmp_path)])
         return " ".join(capsys.readouterr().out.split())
@@ -68,14 +73,15 @@ def plan(tmp_path, capsys):
     [
         ("qwen-72b", f"{A800} --gpus 4xa800", "", ["in bfloat16", "48-63 6-7", "triton chosen"]),
         ("llama-8b", f"{V100} --gpus 8xV100:16", "", ["in float16", "xformers chosen"]),
-        ("llama-8b", f"{L40S} --gpus 8xl40s", "FLASHINFER", ["flashinfer chosen", "float8_e4m3fn"]),
+        ("mistral-large", f"{L40S} --gpus 8xl40s", "FLASHINFER", ["flashinfer chosen", "e4m3"]),
         (
-            "llama-8b",
+            "qwen-72b-gptq",
             f"{RTX_2080} --gpus 4x2080ti:22",
             "XFORMERS",
-            ["in float16", "xformers chosen"],
+            ["in float16 and gptq", "xformers chosen"],
         ),
         ("qwen-1m", f"{MILLION} --tensor_parallel_size 2 --gpus 2xh100", "", ["1,010,000"]),
+        ("qwen-1m", f"{MILLION} --quantization fp8 -tp 2 --gpus 2xh100", "", ["and fp8"]),
         ("qwen-1m", f"{MILLION} --pipeline_parallel_size 4 --gpus 4xa100", "", ["1,010,000"]),
         (
             "llama-8b",
@@ -95,9 +101,8 @@ def test_a_line_plans_on_its_hardware(plan, monkeypatch, shape, line, variable, 
 @pytest.mark.parametrize(
     ("shape", "line", "message"),
     [
-        ("mistral-large", f"{L40S} --gpus 4xl40s", "Too little memory .* 57.1 GiB for weights"),
-        ("mistral-large", f"{L40S} --quantization awq_marlin --gpus 4xl40s", "Quantized weights"),
-        ("qwen-72b", f"{RTX_2080} -q gptq --gpus 4x2080ti:22", r"Quantized weights \(gptq\)"),
+        ("qwen-72b", "M --gpus 2xl40s", "Too little memory .* 67.7 GiB for weights"),
+        ("qwen-72b", f"{RTX_2080} --gpus 4x2080ti:22", "the checkpoint is not quantized"),
         ("llama-8b", "M --max-model-len 128K --gpus l4", r"can hold at most \d+ tokens"),
         ("llama-8b", "M --max-model-len 200k --gpus h100", "context is 131072"),
         ("llama-8b", "M --dtype bfloat16 --gpus v100", "no bfloat16"),
@@ -110,20 +115,27 @@ def test_what_cannot_work_says_what_would(plan, shape, line, message):
         plan(shape, line)
 
 
-def test_the_lines_serve_when_scaled_down(tiny):
+def test_the_lines_serve_when_scaled_down(tiny, tmp_path):
     """All five at once, with the sizes cut down. Later flags win."""
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    model, _ = quantize(tiny, tmp_path, awq)
     lines = f"{A800} {MILLION} {RTX_2080} {L40S} {V100}".replace("--model M", "").replace(
         " M ", " "
     )
     sizes = "--host 127.0.0.1 -tp 2 --max-model-len 512 --no-standby --served-model-name NAME"
+    sizes += " --swap-space 0.01 --num-gpu-blocks-override 32"
     with Server(
-        *words(f"{lines} {sizes}", tiny), env={"VLLM_ATTENTION_BACKEND": "TORCH_SDPA"}
+        *words(f"{lines} {sizes}", model), env={"VLLM_ATTENTION_BACKEND": "TORCH_SDPA"}
     ) as server:
         body = {"model": "NAME", "prompt": models.random_tokens(50), "max_tokens": 21, "seed": 1}
         whole = server.stream(**body).result()
         stop = whole[10]
         cut = server.complete(**body, stop_token_ids=[stop], ignore_eos=True).json()
         assert len(whole) == 21 and cut["usage"]["completion_tokens"] == whole.index(stop) + 1
+        server.complete(prompt=[7] * 500, max_tokens=1)  # pushes the first prompt to the host
+        again = server.complete(**body, ignore_eos=True, return_token_ids=True).json()
+        assert again["choices"][0]["token_ids"] == whole
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 48
         assert server.log.count("have no effect") == 1 and "use_v2_block_manager" in server.log
 
 

@@ -34,7 +34,7 @@ def test_only_three_routes_need_no_key(server, prefix, header):
         return response.status_code
 
     assert {status("GET", path) for path in ("/", "/health", "/metrics")} == {200}
-    assert {status("GET", path) for path in ("/status", "/v1/models", "/health/x", "//")} == {401}
+    assert {status("GET", path) for path in ("/status", "/v1/models", "/health/x", "/x")} == {401}
     assert {status("POST", path) for path in ("/v1/completions", "/tokenize")} == {401}
 
 

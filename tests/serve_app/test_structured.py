@@ -73,7 +73,7 @@ def test_an_answer_keeps_to_its_grammar(server, extra, holds):
 
 def test_any_json_object(server):
     closers = server.http.post("/tokenize", json={"prompt": '"}'}).json()["tokens"]
-    bias = dict(zip(closers, (20, 30), strict=True))
+    bias = dict(zip(closers, (20, 30), strict=True)) | {models.THINK: -100}
     choice = chat(server, response_format={"type": "json_object"}, logit_bias=bias)
     assert isinstance(json.loads(choice.message.content), dict)
 
@@ -88,9 +88,9 @@ def test_a_named_tool_is_called(server):
 
 
 def test_some_tool_is_required(server):
-    names = set()
+    names, options = set(), {"temperature": 9, "logit_bias": {models.THINK: -100}}
     for seed in range(4):
-        calls = chat(server, tools=TOOLS, tool_choice="required", seed=seed, temperature=9)
+        calls = chat(server, tools=TOOLS, tool_choice="required", seed=seed, **options)
         names |= {call.function.name for call in calls.message.tool_calls}
     assert names == {"book", "time"}
 

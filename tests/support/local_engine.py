@@ -15,6 +15,8 @@ from execution.integrity import SealedPool
 from execution.regions import Region
 from execution.runner import Runner
 from execution.store import RankStore
+from execution.swapping import Swapper
+from kv.blocks import BlockPool
 from modeling.collectives import Collectives
 from modeling.files import read_model_spec
 from scheduling.planner import Planner
@@ -22,7 +24,7 @@ from scheduling.timing import StepClock
 
 
 class LocalEngine:
-    def __init__(self, model, device="cpu", blocks=256, **settings):
+    def __init__(self, model, device="cpu", blocks=256, host_blocks=0, **settings):
         self.settings = settings = parse_settings(
             {"model": str(model), "device": device} | settings
         )
@@ -35,13 +37,21 @@ class LocalEngine:
         self.runner = runner = Runner(setup, weights, backends, group, torch.device(device))
         pool = Region.allocate(pool_layout(setup).tensors(blocks), runner.device)
         runner.pool = SealedPool(pool.tensors, runner.ops)
+        if host_blocks:
+            tier = pool_layout(setup).host_tensor(host_blocks)
+            host = Region.allocate({"blocks": tier}, torch.device("cpu"))
+            if device == "cuda":
+                host.pin()
+            runner.swapper = Swapper(runner.pool, host.tensors["blocks"])
         warmup.capture_graphs(runner)
-        self.planner = Planner(settings, blocks, StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0))
+        self.planner = Planner(
+            settings, BlockPool(blocks, host_blocks), StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0)
+        )
 
-    def submit(self, number, prompt, count, sampling=None):
+    def submit(self, number, prompt, count, sampling=None, **more):
         prompt = array("i", prompt)
         self.planner.roster.add(
-            Submission(number, prompt, len(prompt) + count, sampling or Sampling())
+            Submission(number, prompt, len(prompt) + count, sampling or Sampling(), **more)
         )
 
     def progress(self):

@@ -4,6 +4,7 @@ import multiprocessing
 from array import array
 from collections import deque
 
+from contracts.engine import Capacity
 from contracts.requests import Submission
 from contracts.settings import parse_settings
 from contracts.steps import StepCost
@@ -11,6 +12,7 @@ from execution.budget import plan_ranks
 from execution.devices import describe_device
 from execution.rank import Rank
 from execution.store import RankStore
+from kv.blocks import BlockPool
 from modeling.collectives import Rendezvous, open_rendezvous
 from modeling.files import read_model_spec
 from scheduling.planner import Planner
@@ -25,16 +27,16 @@ def run_rank(setup, port, pipe):
     store.load_weights()
     meeting = Rendezvous(LOOPBACK, port, LOOPBACK)
     rank = Rank(setup, store.weights.handle, ["torch"], setup.settings.ranks, meeting)
-    rank.warm_up(store.allocate_pool(BLOCKS))
+    rank.warm_up(store.allocate_pools(Capacity(BLOCKS, 0)))
     while True:
         pipe.send(rank.runner.launch(pipe.recv()).wait())
 
 
-def generate_in_group(model, lanes, stages, prompts, count, samplings):
+def generate_in_group(model, lanes, stages, prompts, count, samplings, scores=False, **more):
     sizes = {"tensor_parallel_size": lanes, "pipeline_parallel_size": stages}
-    settings = parse_settings({"model": str(model), "max_num_batched_tokens": 32} | sizes)
+    settings = parse_settings({"model": str(model), "max_num_batched_tokens": 32} | sizes | more)
     devices = [describe_device("cpu")] * settings.ranks
-    planner = Planner(settings, BLOCKS, StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0))
+    planner = Planner(settings, BlockPool(BLOCKS), StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0))
     for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
         planner.roster.add(Submission(number, array("i", prompt), len(prompt) + count, sampling))
 
@@ -47,16 +49,17 @@ def generate_in_group(model, lanes, stages, prompts, count, samplings):
         processes.append(context.Process(target=run_rank, args=(setup, rendezvous.port, theirs)))
         processes[-1].start()
         theirs.close()
-    answers, sent = [[] for _ in prompts], deque()
+    answers, logprobs, sent = [[] for _ in prompts], [[] for _ in prompts], deque()
     try:
         while True:
             while len(sent) <= stages and (step := planner.plan(0)):
                 sent.append([pipe.send(step.plan) for pipe in pipes])
             if not sent:
-                return answers
+                return list(zip(answers, logprobs, strict=True)) if scores else answers
             sent.popleft()
             for progress in planner.commit([pipe.recv() for pipe in pipes][-lanes]):
                 answers[progress.id].append(progress.token)
+                logprobs[progress.id].append(progress.score and progress.score.logprob)
     finally:
         for process in processes:
             process.kill()

@@ -32,6 +32,7 @@ _SHAPE = {
 }
 _STRETCH = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 VARIANTS = {
+    "glm": ("Glm", {"head_dim": 16, "pad_token_id": 0}),
     "llama": ("Llama", {}),
     "llama3": (
         "Llama",

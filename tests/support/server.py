@@ -27,11 +27,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.05):
     give_up = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < give_up, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
@@ -76,7 +76,7 @@ class Api:
         return [actor["pid"] for actor in self.status()["actors"] if actor["role"] == role]
 
     def until(self, holds, seconds=120):
-        return wait_for(lambda: holds(status := self.status()) and status, seconds)
+        return wait_for(lambda: holds(status := self.status()) and status, seconds, 0.2)
 
     def until_idle(self):
         def idle(status):
@@ -175,7 +175,7 @@ class Server(Api):
 
     def __enter__(self):
         try:
-            wait_for(lambda: self.process.poll() is not None or self.healthy(), 300)
+            wait_for(lambda: self.process.poll() is not None or self.healthy(), 300, 0.2)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.__exit__()

@@ -1,0 +1,36 @@
+"""How a checkpoint stores each of its linear layers."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Codes = Literal["int4", "int8", "fp8"]
+# "plain" is one code an element, or 16-bit weights that are quantized as they load.
+Storage = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "plain"]
+
+# In memory, a row of codes is a whole number of blocks of this many inputs.
+BLOCK_INPUTS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    storage: Storage
+    codes: Codes
+    group: int = 0  # inputs that share a scale; 0 is the whole row
+    scale_rows: int = 1  # outputs that share one
+    act_order: bool = False  # a group's inputs are scattered, and a tensor lists them
+    symmetric: bool = True
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes == "int4" else 8
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    method: str
+    # Patterns for the start of a module's name. The first that matches decides.
+    rules: tuple[tuple[str, Scheme | None], ...]
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return next((scheme for pattern, scheme in self.rules if re.match(pattern, module)), None)

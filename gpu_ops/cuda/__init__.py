@@ -1,0 +1,1 @@
+"""CUDA C kernels, compiled through CuPy. They run on Volta and later."""

@@ -1,0 +1,71 @@
+"""Launching the kernels of `packed.cu`."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from contracts.quantization import BLOCK_INPUTS, Codes
+from gpu_ops.cuda import launch
+from gpu_ops.packing import Packing
+from gpu_ops.torch_ops import Linear, Norm
+
+_ROWS, _MOST_THREADS = 8, 256
+_ITEM = 32  # inputs
+
+
+def suits(packing: Packing, dtype: torch.dtype) -> bool:
+    """Real models' layers all do."""
+    aligned = packing.group % _ITEM == packing.inputs % 8 == packing.factors.shape[1] % _ROWS == 0
+    return aligned and dtype.itemsize == 2
+
+
+def multiply(
+    x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
+) -> Tensor:
+    (weight, bias, packing), (tokens, inputs) = linear, x.shape
+    assert packing
+    outputs, team = len(weight), tokens if tokens < 3 else 4
+    out = x.new_empty(tokens, outputs // (1 + gated)) if onto is None else onto
+    gain, eps = norm or (None, 0.0)
+    kernel = _kernel("multiply", packing.codes, x.dtype, _runs_alike(packing), team)
+    kernel(
+        outputs // _ROWS * -(-tokens // team),
+        _threads(inputs),
+        *(x, weight, packing.factors, bias, gain, out, float(eps)),
+        *(tokens, outputs, inputs, packing.group, gated, onto is not None),
+    )
+    return out
+
+
+def dequantize(weight: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+    outputs, inputs = len(weight), packing.inputs
+    out = weight.new_empty(outputs, inputs, dtype=dtype)
+    arguments = weight, packing.factors, out, outputs, inputs, packing.group
+    _kernel("dequantize", packing.codes, dtype, 4, 1)(outputs, _threads(inputs), *arguments)
+    return out
+
+
+def source(codes: Codes, dtype: torch.dtype, runs: int, tokens: int) -> str:
+    kind = {"BITS": 4 if codes == "int4" else 8, "FP8": codes == "fp8"}
+    return launch.source(
+        "packed.cu", **kind, BFLOAT=dtype == torch.bfloat16, RUNS=runs, TOKENS=tokens
+    )
+
+
+@functools.cache
+def _kernel(name: str, codes: Codes, dtype: torch.dtype, runs: int, tokens: int) -> launch.Kernel:
+    return launch.Kernel(source(codes, dtype, runs, tokens), name)
+
+
+def _runs_alike(packing: Packing) -> int:
+    if packing.group % BLOCK_INPUTS == 0:
+        return 4
+    return 1 if packing.codes == "int4" and packing.group % 64 else 2
+
+
+def _threads(inputs: int) -> int:
+    """Whole warps, that share a row's items evenly."""
+    warps = -(-inputs // (32 * _ITEM))
+    turns = -(-warps * 32 // _MOST_THREADS)
+    return 32 * -(-warps // turns)

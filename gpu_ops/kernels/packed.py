@@ -1,0 +1,236 @@
+"""Tensor-core products with packed weights (see `gpu_ops/packing.py`), unpacked in registers.
+
+The product is computed transposed, weights times tokens, so the weights are the operand that
+tensor cores take from registers, and few tokens waste little of a tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from contracts.quantization import BLOCK_INPUTS
+from gpu_ops.kernels import fp8
+from gpu_ops.kernels.launch import await_inputs, chip, overlapping
+from gpu_ops.torch_ops import Linear
+
+_BLOCK = tl.constexpr(BLOCK_INPUTS)
+_PLANE = tl.constexpr(BLOCK_INPUTS // 4)
+_SUM_TILE = 1024
+
+
+class Tiling(NamedTuple):
+    rows: int
+    tokens: int
+    warps: int
+    stages: int
+    splits: int = 1  # of the inputs, where there would be too few programs to fill the GPU
+
+
+# By the most tokens that each is for.
+_TILINGS = {
+    16: Tiling(64, 16, 4, 5),
+    32: Tiling(64, 32, 4, 5),
+    64: Tiling(64, 64, 4, 4),
+    256: Tiling(128, 128, 8, 4),
+    2**31: Tiling(128, 256, 8, 3),
+}
+WARM_UP_ROWS = (3, *(most + 1 for most in list(_TILINGS)[:-1]))
+
+
+def choose_tiling(x: Tensor, outputs: int, blockwise: bool) -> Tiling:
+    (tokens, inputs), gpu = x.shape, chip(x.device)
+    tiling = next(tiling for most, tiling in _TILINGS.items() if tokens <= most)
+    if gpu.shared_bytes < 224 * 1024:
+        tiling = tiling._replace(tokens=min(tiling.tokens, 64), stages=3)
+    if blockwise:  # a block's products need registers of their own
+        tiling = tiling._replace(tokens=min(tiling.tokens, 128))
+    programs = triton.cdiv(outputs, tiling.rows) * triton.cdiv(tokens, tiling.tokens)
+    resident = gpu.processors * (2 if tiling.warps == 4 else 1)
+    return tiling._replace(splits=max(1, min(resident // programs, inputs // (4 * BLOCK_INPUTS))))
+
+
+def multiply(
+    x: Tensor,
+    linear: Linear,
+    out: Tensor,
+    onto: bool,
+    x_scales: Tensor | None = None,  # with these, `x` is FP8 and so are the products
+    tiling: Tiling | None = None,
+) -> None:
+    (weight, bias, packing), (tokens, inputs), outputs = linear, x.shape, len(linear.weight)
+    assert packing
+    factors = packing.factors if packing.codes == "fp8" else packing.factors.view(torch.int32)
+    tiling = tiling or choose_tiling(x, outputs, x_scales is not None and len(factors) > 1)
+    view = torch.int16 if packing.codes == "int4" else torch.uint8
+    weight = weight.view(view if x_scales is None else x.dtype)
+    split = tiling.splits > 1
+    partials = x.new_empty(tiling.splits * split, tokens, outputs, dtype=torch.float32)
+    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(outputs, tiling.rows), tiling.splits
+    _multiply[grid](
+        *(x, x_scales, weight, factors, bias, out, partials),
+        *(tokens, outputs, inputs, int(onto)),
+        CODES=packing.codes,
+        RAGGED=inputs % BLOCK_INPUTS > 0,
+        GROUP=packing.group if len(factors) > 1 else 0,
+        NATIVE=not triton.knobs.runtime.interpret,
+        ROWS=tiling.rows,
+        TOKENS=tiling.tokens,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **overlapping(x.device),
+    )
+    if split:
+        _sum[(tokens, triton.cdiv(outputs, _SUM_TILE))](
+            partials,
+            bias,
+            out,
+            tiling.splits,
+            outputs,
+            int(onto),
+            _SUM_TILE,
+            **overlapping(x.device),
+        )
+
+
+@triton.jit
+def _unpacked(
+    codes: tl.tensor,
+    factor: tl.tensor,
+    dtype: tl.constexpr,
+    PLANE: tl.constexpr,
+    CODES: tl.constexpr,
+    NATIVE: tl.constexpr,  # not Triton's interpreter
+) -> tl.tensor:
+    if CODES == "fp8":
+        values = fp8.decode(codes.to(tl.int8, bitcast=True), tl.float32, 3) * factor
+    else:
+        scale = factor.to(tl.int16).to(dtype, bitcast=True)
+        zero = (factor >> 16).to(tl.int16).to(dtype, bitcast=True)
+        # A code in the low bits of a power of two adds itself to it, sooner than a conversion.
+        if CODES == "int8":
+            lifted = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+            values = (lifted - (zero.to(tl.float32) + 2**23)) * scale
+        elif NATIVE:
+            bfloat: tl.constexpr = dtype == tl.bfloat16
+            operands = [codes, -(zero + (128 if bfloat else 1024)).to(dtype), scale]
+            text: tl.constexpr = _int4_assembly(PLANE, bfloat)
+            values = tl.inline_asm_elementwise(text, "=r,r,r,r", operands, scale.dtype, True, 2)
+        else:
+            values = (((codes >> 4 * PLANE) & 15).to(dtype) - zero) * scale
+    return values.to(dtype)
+
+
+@triton.constexpr_function
+def _int4_assembly(plane: int, bfloat: bool) -> str:
+    kind, base, one = ("bf16", 0x4300, 0x3F80) if bfloat else ("f16", 0x6400, 0x3C00)
+    return f"""{{
+        .reg .b32 pair, one, nothing;
+        mov.b32 one, {one * 0x10001};
+        mov.b32 nothing, 0x80008000;
+        shr.b32 pair, $1, {4 * plane};
+        lop3.b32 pair, pair, 0x000F000F, {base * 0x10001}, 0xEA;
+        fma.rn.{kind}x2 pair, pair, one, $2;
+        fma.rn.{kind}x2 $0, pair, $3, nothing;
+    }}"""
+
+
+@triton.jit(do_not_specialize=["tokens", "onto"])
+def _multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    factors: tl.tensor,  # a word each, which is the least that Triton fetches ahead
+    bias: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    tokens: int,
+    outputs: int,
+    inputs: int,
+    onto: int,
+    CODES: tl.constexpr,
+    RAGGED: tl.constexpr,  # the last block of inputs is partly padding
+    GROUP: tl.constexpr,  # 0 is the whole row
+    NATIVE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    real_row, real_token = row % outputs, tl.minimum(token, tokens - 1)
+    blocks, split, splits = tl.cdiv(inputs, _BLOCK), tl.program_id(2), tl.num_programs(2)
+    width: tl.constexpr = _PLANE if CODES == "int4" else _BLOCK  # of a block, in elements
+    columns = tl.arange(0, _PLANE if x_scales is None else _BLOCK)[None, :]
+    weight += (real_row.to(tl.int64) * blocks * width)[:, None] + columns
+    x += (real_token.to(tl.int64) * inputs)[:, None] + columns
+    factors += real_row
+    if not GROUP:
+        factor = tl.load(factors)[:, None]
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    await_inputs(OVERLAP)
+    for block in range(blocks * split // splits, blocks * (split + 1) // splits):
+        if CODES == "int4" or x_scales is not None:
+            codes = tl.load(weight + block * width)
+        for plane in tl.static_range(_BLOCK // columns.shape[1]):
+            at = block * _BLOCK + plane * _PLANE
+            if GROUP and (plane == 0 or GROUP % _BLOCK.value):
+                factor = tl.load(factors + at // GROUP * outputs)[:, None]
+            part = tl.load(x + at, at + columns < inputs, 0.0) if RAGGED else tl.load(x + at)
+            if x_scales is None:
+                if CODES != "int4":
+                    codes = tl.load(weight + at)
+                values = _unpacked(codes, factor, part.dtype, plane, CODES, NATIVE)
+                sums = tl.dot(values, tl.trans(part), sums)
+            elif GROUP:
+                sums += tl.dot(codes, tl.trans(part)) * factor
+            else:
+                sums = tl.dot(codes, tl.trans(part), sums)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + real_token)[None, :]
+        if not GROUP:
+            sums *= factor
+    at = token.to(tl.int64)[None, :] * outputs + row[:, None]
+    inside = (row < outputs)[:, None] & (token < tokens)[None, :]
+    if splits > 1:
+        tl.store(partials + split * tokens * outputs + at, sums, inside)
+    else:
+        _finish(sums, bias, real_row[:, None], out + at, inside, onto)
+
+
+@triton.jit(do_not_specialize=["splits", "onto"])
+def _sum(
+    partials: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    outputs: int,
+    onto: int,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at, sums = tl.program_id(0) * outputs + row, tl.zeros((TILE,), tl.float32)
+    await_inputs(OVERLAP)
+    for split in tl.range(splits, loop_unroll_factor=4):
+        sums += tl.load(partials + split * tl.num_programs(0) * outputs + at, row < outputs, 0.0)
+    _finish(sums, bias, row % outputs, out + at, row < outputs, onto)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    row: tl.tensor,
+    target: tl.tensor,
+    inside: tl.tensor,
+    onto: int,
+) -> None:
+    if bias is not None:
+        sums += tl.load(bias + row).to(tl.float32)
+    result = sums.to(target.dtype.element_ty)
+    if onto:
+        result += tl.load(target, inside, 0.0)
+    tl.store(target, result, inside)

@@ -1,0 +1,139 @@
+"""Each quantized format's tensors, unpacked to one form: weight = (code - zero) * scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from contracts.quantization import Scheme, Storage
+from gpu_ops.packing import to_fp8
+from modeling.checkpoint import Checkpoint
+
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the field of a word that holds each of its outputs
+
+
+class Unpacked(NamedTuple):
+    codes: Tensor  # uint8 [outputs, inputs]
+    scales: Tensor  # [all groups, outputs]
+    zeros: Tensor | int = 0  # the same
+
+
+@dataclass(frozen=True)
+class StoredLinear:
+    checkpoint: Checkpoint
+    module: str
+    outputs: int
+    inputs: int
+    scheme: Scheme
+    device: torch.device
+
+    @property
+    def groups(self) -> range:
+        return range(-(-self.inputs // (self.scheme.group or self.inputs)))
+
+    @property
+    def order_name(self) -> str:
+        return f"{self.module}.{'g_idx' if 'gptq' in self.scheme.storage else 'weight_g_idx'}"
+
+    def unpack(self, rows: range, columns: range) -> Unpacked:
+        return _UNPACKERS[self.scheme.storage](self, rows, columns)
+
+    def input_order(self) -> Tensor:
+        """Its inputs, sorted so that each group's lie together."""
+        name, in_turn = self.order_name, torch.arange(self.inputs)
+        if not self.scheme.act_order and name not in self.checkpoint:
+            return in_turn
+        groups, order = self.checkpoint.read(name, (self.inputs,)).long().sort(stable=True)
+        if not torch.equal(groups, in_turn // (self.scheme.group or self.inputs)):
+            raise self.checkpoint.error(name, "has groups of another size than config.json gives")
+        if not self.scheme.act_order and not torch.equal(order, in_turn):
+            raise self.checkpoint.error(name, "is scattered, but config.json has no desc_act")
+        return order
+
+    def fields(
+        self,
+        name: str,
+        whole: tuple[int, int],
+        spans: tuple[range, range],
+        axis: int,
+        add: int = 0,
+    ) -> Tensor:
+        """Part of a matrix whose entries are packed into int32 words along `axis`."""
+        bits, name = self.scheme.bits, f"{self.module}.{name}"
+        per_word, span = 32 // bits, spans[axis]
+        shape, words_wanted = list(whole), list(spans)
+        shape[axis] = -(-whole[axis] // per_word)
+        words_wanted[axis] = range(span.start // per_word, -(-span.stop // per_word))
+        words = self.checkpoint.read(name, tuple(shape), *words_wanted)
+        if words.dtype != torch.int32:
+            raise self.checkpoint.wrong_type(name, words.dtype, "int32")
+        words = words.to(self.device) + add
+        order = _AWQ_FIELDS if self.scheme.storage == "awq" else range(per_word)
+        parts = [(words >> bits * n).to(torch.uint8) & (2**bits - 1) for n in order]
+        joined = torch.stack(parts, axis + 1).flatten(axis, axis + 1)
+        return joined.narrow(axis, span.start % per_word, len(span))
+
+    def by_group(self, rows: range, add: int = 0) -> tuple[Tensor, Tensor]:
+        """Scales and zeros, as GPTQ and AWQ store them."""
+        whole, spans = (len(self.groups), self.outputs), (self.groups, rows)
+        scales = self.checkpoint.read_floats(f"{self.module}.scales", whole, *spans)
+        return scales.to(self.device), self.fields("qzeros", whole, spans, 1, add)
+
+    def by_output(self, rows: range) -> Tensor:
+        """Scales for the whole tensor, each output, or each block."""
+        name, shared = f"{self.module}.weight_scale", self.scheme.scale_rows
+        name = f"{name}_inv" if f"{name}_inv" in self.checkpoint else name
+        scales = self.checkpoint.read(name, None).float()
+        shape = (-(-self.outputs // shared), len(self.groups))
+        if len(self.groups) == 1 and scales.numel() in (1, shape[0]):
+            scales = scales.reshape(-1, 1).expand(shape)
+        if scales.shape != shape:
+            problem = f"has shape {tuple(scales.shape)}, but config.json implies {shape}"
+            raise self.checkpoint.error(name, problem)
+        return scales[torch.arange(rows.start, rows.stop) // shared].T.to(self.device)
+
+
+def _gptq(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    codes = stored.fields("qweight", (stored.inputs, stored.outputs), (columns, rows), 0).T
+    # Version 1 stores each zero less one. Writers subtract from whole words, so borrows carry.
+    ones = (2**32 - 1) // (2**stored.scheme.bits - 1)
+    return Unpacked(codes, *stored.by_group(rows, ones if stored.scheme.storage == "gptq" else 0))
+
+
+def _awq(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    codes = stored.fields("qweight", (stored.inputs, stored.outputs), (columns, rows), 1).T
+    return Unpacked(codes, *stored.by_group(rows))
+
+
+def _pack_quantized(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    codes = stored.fields("weight_packed", (stored.outputs, stored.inputs), (rows, columns), 1)
+    if stored.scheme.symmetric:
+        return Unpacked(codes, stored.by_output(rows), 2 ** (stored.scheme.bits - 1))
+    whole, spans = (stored.outputs, len(stored.groups)), (rows, stored.groups)
+    zeros = stored.fields("weight_zero_point", whole, spans, 0).T
+    return Unpacked(codes, stored.by_output(rows), zeros)
+
+
+def _plain(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    name, scheme = f"{stored.module}.weight", stored.scheme
+    weight = stored.checkpoint.read(name, (stored.outputs, stored.inputs), rows, columns)
+    weight = weight.to(stored.device)
+    if scheme.codes == "int8" and weight.dtype == torch.int8:
+        return Unpacked(weight.view(torch.uint8) ^ 128, stored.by_output(rows), 128)
+    if scheme.codes == "fp8" and weight.dtype == torch.float8_e4m3fn:
+        return Unpacked(weight.view(torch.uint8), stored.by_output(rows))
+    if scheme.codes == "fp8" and weight.is_floating_point() and weight.element_size() > 1:
+        codes, scales = to_fp8(weight)
+        return Unpacked(codes.view(torch.uint8), scales.T.expand(len(stored.groups), -1))
+    raise stored.checkpoint.wrong_type(name, weight.dtype, scheme.codes)
+
+
+_UNPACKERS: dict[Storage, Callable[[StoredLinear, range, range], Unpacked]] = {
+    "gptq": _gptq,
+    "gptq_v2": _gptq,
+    "awq": _awq,
+    "pack-quantized": _pack_quantized,
+    "plain": _plain,
+}

@@ -1,0 +1,117 @@
+"""The kernels for packed weights against their twin. Without a GPU, the CUDA C runs emulated."""
+
+import ctypes
+import importlib.metadata
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpu_ops.cuda import launch
+from gpu_ops.cuda import packed as cuda
+from gpu_ops.cuda_ops import CudaOps
+from gpu_ops.kernels import packed as tiled
+from gpu_ops.packing import Packing, pack, to_fp8
+from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from gpu_ops.triton_ops import TritonOps
+from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, relative_error
+
+KINDS = [("int4", 128), ("int4", 32), ("int8", 64), ("fp8", 0), ("fp8", 128)]
+DTYPES = KERNEL_DTYPES[:-1]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def emulated(tmp_path_factory):
+    def build(code, name):
+        if not shutil.which("g++"):
+            pytest.skip("needs a GPU, or g++ to emulate one")
+        library = tmp_path_factory.mktemp("cuda") / "kernel.so"
+        header = Path(__file__).with_name("emulated_cuda.h")
+        code += f'extern "C" void run(int b, int t, void** a) {{ emulate({name}, b, t, a); }}'
+        flags = ["-std=c++20", "-shared", "-fPIC", "-include", header, "-o", library]
+        subprocess.run(["g++", *flags, "-xc++", "-"], input=code, text=True, check=True)
+
+        def run(blocks, threads, *arguments):
+            values = list(map(launch.c_value, arguments))
+            addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+            ctypes.CDLL(library).run(blocks, threads, addresses)
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not GPU:
+            patch.setattr(launch, "Kernel", build)
+        yield
+
+
+def random_linear(codes, group, outputs, inputs, dtype):
+    torch.manual_seed(0)
+    padded = -(-inputs // 128) * 128
+    group, levels = group or padded, 16 if codes == "int4" else 256
+    with DEVICE:
+        scales = (1 + torch.rand(padded // group, outputs, 1)) / levels / inputs**0.5
+        bias = torch.randn(outputs).to(dtype) / 4
+        if codes == "fp8":
+            values = to_fp8(torch.randn(outputs, inputs))[0].view(torch.uint8)
+            return Linear(pack(values, codes), bias, Packing(codes, inputs, group, scales))
+        values = torch.randint(levels, (outputs, inputs), dtype=torch.uint8)
+        factors = torch.cat([scales, torch.randint(levels, scales.shape)], 2).to(dtype)
+    return Linear(pack(values, codes), bias, Packing(codes, inputs, group, factors))
+
+
+def check(ops, linear, tokens, dtype, tolerance):
+    x = torch.randn(tokens, linear.packing.inputs, device=DEVICE).to(dtype)
+    norm = Norm(torch.randn_like(x[0]), 1e-5)
+
+    def everything(ops):
+        summed = x[:, : len(linear.weight)].clone()
+        ops.project_onto(summed, x, linear)
+        return summed, ops.project(x, linear, norm), ops.project_gated(x, linear, norm)
+
+    for got, expected in zip(everything(ops), everything(TorchOps()), strict=True):
+        assert got.shape == expected.shape and relative_error(got, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("codes", "group"), KINDS)
+def test_the_cuda_kernels(codes, group, dtype):
+    sizes = {1: 9800 if GPU else 1096, 5: 328, 30: 328}
+    for tokens, inputs in sizes.items():
+        linear = random_linear(codes, group, 16, inputs, dtype)
+        check(CudaOps(), linear, tokens, dtype, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("codes", "group"), KINDS)
+def test_the_triton_kernels(codes, group, dtype):
+    tolerance = 8e-2 if codes == "fp8" and GPU else TOLERANCE[dtype]  # FP8 activations
+    for tokens, inputs in {3: 1104, 300 if GPU else 20: 256}.items():
+        check(TritonOps(), random_linear(codes, group, 80, inputs, dtype), tokens, dtype, tolerance)
+
+
+@pytest.mark.parametrize("group", [0, 128])
+def test_products_in_fp8(group):
+    linear = random_linear("fp8", group, 80, 1152, torch.float16)
+    x, scales = to_fp8(torch.randn(5, 1152, device=DEVICE))
+    out = torch.empty(5, 80, dtype=torch.float16, device=DEVICE)
+    tiled.multiply(x, linear, out, False, scales)
+    expected = TorchOps().project(x.float() * scales, linear._replace(bias=linear.bias.float()))
+    assert relative_error(out, expected) < 1e-2
+
+
+@pytest.mark.skipif(GPU, reason="CUDA 12's compiler comes with the dev extra")
+@pytest.mark.parametrize("architecture", ["sm_70", "sm_75", "sm_80", "sm_90"])
+def test_the_cuda_kernels_compile(architecture):
+    files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    nvrtc = ctypes.CDLL(next(f for f in files if f.name == "libnvrtc.so.12").locate())
+    dtype = torch.bfloat16 if architecture >= "sm_80" else torch.float16
+    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"--std=c++17")
+    for codes, runs, tokens in (("int4", 1, 1), ("int8", 2, 2), ("fp8", 4, 4)):
+        program, log = ctypes.c_void_p(), ctypes.create_string_buffer(2**20)
+        source = cuda.source(codes, dtype, runs, tokens).encode()
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, None, 0, None, None)
+        status = nvrtc.nvrtcCompileProgram(program, 2, options)
+        nvrtc.nvrtcGetProgramLog(program, log)
+        assert status == 0, log.value.decode()
