@@ -94,7 +94,8 @@ class Scheduler(Actor):
     async def load(self) -> Load:
         roster = self._planner.roster
         waiting = len(roster.waiting) + len(self._compiling)
-        return Load(len(roster.running), waiting, roster.pool.used, self._steps)
+        prefills = tuple((s.computed, len(s.request.tokens)) for s in self._planner.long_prompts())
+        return Load(len(roster.running), waiting, roster.pool.used, self._steps, prefills)
 
     # For the supervisor.
 

@@ -12,12 +12,25 @@ from gpu_ops.kernels.launch import chip
 from gpu_ops.transfer import upload_into
 
 _FEW_ROWS = 16
-_MANY_ROWS = 2048
+MANY_ROWS = 2048
+
+
+def tilings(setup: AttentionSetup, rows: int) -> tuple[Tiling, Tiling]:
+    """For tiles and for spans. Hopper's are the fastest measured; the others' just fit."""
+    group = max(16, triton.next_power_of_2(setup.heads // setup.kv_heads))
+    if setup.dtype.itemsize * setup.head_size > 256:
+        return Tiling(max(32, group), 32, 4, 1), Tiling(group, 32, 4, 1)
+    spans = Tiling(group, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(group, 32, 2, 3)
+    if setup.kv_dtype != setup.dtype:  # decoding takes registers and arithmetic
+        spans = Tiling(group, 64, 4, 3)
+    if chip(setup.device).shared_bytes < 224 * 1024 or setup.kv_dtype != setup.dtype:
+        return Tiling(max(64, group), 64, 4, 3), spans
+    return Tiling(256, 64, 16, 5) if rows >= MANY_ROWS else Tiling(128, 64, 8, 5), spans
 
 
 class TritonAttention(AttentionBackend):
     graphs = ("decode", "mixed")
-    warm_up_rows = (_MANY_ROWS,)
+    warm_up_rows = (MANY_ROWS,)
 
     def __init__(self, setup: AttentionSetup) -> None:
         super().__init__(setup)
@@ -31,24 +44,11 @@ class TritonAttention(AttentionBackend):
             finished=self._work.new_zeros(setup.max_pieces, setup.kv_heads),
         )
 
-    def tilings(self, rows: int) -> tuple[Tiling, Tiling]:
-        """For tiles and for spans. Hopper's are the fastest measured; the others' just fit."""
-        setup = self.setup
-        group = max(16, triton.next_power_of_2(setup.heads // setup.kv_heads))
-        if setup.dtype.itemsize * setup.head_size > 256:
-            return Tiling(max(32, group), 32, 4, 1), Tiling(group, 32, 4, 1)
-        spans = Tiling(group, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(group, 32, 2, 3)
-        if setup.kv_dtype != setup.dtype:  # decoding takes registers and arithmetic
-            spans = Tiling(group, 64, 4, 3)
-        if self._chip.shared_bytes < 224 * 1024 or setup.kv_dtype != setup.dtype:
-            return Tiling(max(64, group), 64, 4, 3), spans
-        return Tiling(256, 64, 16, 5) if rows >= _MANY_ROWS else Tiling(128, 64, 8, 5), spans
-
     def granularity(self, rows: int) -> Granularity:
         setup, processors = self.setup, self._chip.processors
         return Granularity(
             block_size=setup.block_size,
-            tile_tokens=self.tilings(rows)[0].rows // (setup.heads // setup.kv_heads),
+            tile_tokens=tilings(self.setup, rows)[0].rows // (setup.heads // setup.kv_heads),
             target_spans=2 * processors // setup.kv_heads or 1,
             target_tiles=processors // setup.kv_heads or 1,
             min_span=64,
@@ -57,7 +57,7 @@ class TritonAttention(AttentionBackend):
 
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
-        self._tilings, self.grain = self.tilings(batch.rows), self.granularity(batch.rows)
+        self._tilings, self.grain = tilings(self.setup, batch.rows), self.granularity(batch.rows)
         work = build_worklist(batch, self.grain)
         self._has_tiles = bool(work[1])
         upload_into(self._work, work)

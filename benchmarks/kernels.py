@@ -12,6 +12,7 @@ import torch
 
 from attention.interface import AttentionBatch, AttentionSetup
 from attention.loading import load_backend
+from gpu_ops.packing import Packing
 from gpu_ops.torch_ops import Linear, Norm
 from gpu_ops.triton_ops import TritonOps
 
@@ -84,15 +85,28 @@ def attention_operations(pieces):
     return sum(count * (start + count / 2) for start, count in pieces) * 4 * 32 * 128
 
 
-def product_seconds(name, rows, ops):
+def copies(name, kind):
+    """Enough of a matrix that none stays in the L2 cache."""
     outputs, inputs = PRODUCTS[name]
-    linears = [Linear(random(outputs, inputs) / 64) for _ in range(LAYERS)]
+    if kind == "bfloat16":
+        return [Linear(random(outputs, inputs) / 64) for _ in range(LAYERS)]
+    group, width = (128, inputs // 2) if kind == "int4" else (inputs, inputs)
+    factors = (
+        random(inputs // group, outputs, 2) if kind == "int4" else random(1, outputs, 1).float()
+    )
+    packing = Packing(kind, inputs, group, factors / 4096)
+    codes = torch.randint(127, (outputs, width), dtype=torch.uint8, device=DEVICE)
+    return [Linear(codes.clone(), None, packing) for _ in range(4 * LAYERS)]
+
+
+def product_seconds(name, rows, ops, linears):
+    outputs, inputs = PRODUCTS[name]
     x, residual, norm = random(rows, inputs), random(rows, outputs), Norm(random(inputs), 1e-5)
     project = {
         "qkv": lambda linear: ops.project(x, linear, norm),
         "gate_up": lambda linear: ops.project_gated(x, linear, norm),
     }.get(name, lambda linear: ops.project_onto(residual, x, linear))
-    return seconds(lambda: [project(linear) for linear in linears * 4]) / LAYERS / 4
+    return seconds(lambda: [project(linear) for linear in (linears * 4)[:16]]) / 16
 
 
 def main(backends):
@@ -110,10 +124,14 @@ def main(backends):
         share = max(nbytes / bandwidth, operations / rate) / time
         print(f"{label:40} {time * 1e6:9.1f} us {speed:14} {share:4.0%}", flush=True)
 
-    for name, (outputs, inputs) in PRODUCTS.items():
-        for rows in (1, 64):
-            time = product_seconds(name, rows, TritonOps())
-            report(f"{name}, {rows} tokens", time, outputs * inputs * 2)
+    weights = sum(outputs * inputs for outputs, inputs in PRODUCTS.values())
+    for kind in ("bfloat16", "fp8", "int4"):
+        layer = {name: copies(name, kind) for name in PRODUCTS}
+        nbytes = sum(linears[0].weight.nbytes for linears in layer.values())
+        for rows in (1, 16, 64, 512, 4096):
+            time = sum(product_seconds(name, rows, TritonOps(), layer[name]) for name in layer)
+            work = (0, 2 * weights * rows) if rows > 64 else (nbytes, 0)
+            report(f"a layer's products, {kind}, {rows} tokens", time, *work)
     for name in backends:
         for label, pieces in DECODES.items():
             time = attention_seconds(load_backend(name, SETUP), pieces)

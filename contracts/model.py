@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from contracts.long_context import DualChunk
 from contracts.quantization import Quantization
 
 
@@ -29,6 +30,7 @@ class ModelSpec:
     paired_rope: bool = False  # RoPE turns neighbours, not a head's two halves
     fused_gate_up: bool = False  # in the checkpoint
     quantization: Quantization | None = None
+    dual_chunk: DualChunk | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,7 @@ class Submission:
     answer: array = field(default_factory=lambda: array("i"))
     scores_prompt: bool = False
     has_siblings: bool = False  # other choices for the same prompt, with which it shares KV
+    sparse: bool = False  # whether its prompt's attention is
 
 
 class Score(NamedTuple):

@@ -109,6 +109,8 @@ class Settings(BaseModel):
     attention_backend: str | None = None
     """A backend's name, `module:Class` for your own, or several with commas to try in order.
     Default: `VLLM_ATTENTION_BACKEND`, or the best for each GPU."""
+    sparse_prefill: bool = True
+    """Approximate long prompts' attention, if the checkpoint has `sparse_attention_config.json`."""
     enforce_eager: bool = False
     """Use no CUDA graphs."""
 

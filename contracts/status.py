@@ -38,3 +38,4 @@ class Load:
     waiting: int = 0
     used_blocks: int = 0
     steps: int = 0
+    prefills: tuple[tuple[int, int], ...] = ()  # each long prompt's computed and total tokens

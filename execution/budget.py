@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attention.choice import FLASHINFER_WORKSPACE_BYTES, GATHERED_KEYS, choose_backends
+from attention.long_context.sizes import workspace_bytes
 from contracts.engine import Capacity, RankSetup
 from contracts.errors import StartupError
 from contracts.hardware import DTYPE_BYTES, GIB, Device
@@ -97,6 +98,14 @@ def _fallback_bytes(rank: RankSetup) -> int:
     return max(FLASHINFER_WORKSPACE_BYTES, 2 * key_bytes * max(GATHERED_KEYS, rank.context))
 
 
+def _long_context_bytes(rank: RankSetup) -> int:
+    """By arithmetic: the step that needs all of it would take minutes to measure."""
+    if (dual := rank.model.dual_chunk) is None:
+        return 0
+    shape = len(rank.shard.heads), rank.model.head_size, rank.step_tokens, rank.context
+    return workspace_bytes(*shape, bool(dual.sparse)) * (1 + rank.settings.standby)
+
+
 def plan_capacity(ranks: Sequence[RankSetup], footprints: Sequence[Footprint]) -> Capacity:
     settings, wanted = ranks[0].settings, ranks[0].context
     blocks = min(map(_blocks_that_fit, ranks, footprints))
@@ -121,6 +130,7 @@ def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
         graphs = footprint.activations * min(GRAPH_TOKENS, rank.step_tokens) // rank.step_tokens
         graphs = 0 if settings.enforce_eager else (graphs + _GRAPH_BYTES) * (1 + settings.standby)
         working = footprint.idle + graphs + footprint.activations + _fallback_bytes(rank)
+        working += _long_context_bytes(rank)
         working += SWAP_STAGING_BYTES * bool(settings.swap_space) * (1 + settings.standby)
     room = (usable - weights - working) // block_bytes - 1
     blocks = settings.num_gpu_blocks_override or room

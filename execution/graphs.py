@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from attention.interface import StepKind
 from execution.budget import GRAPH_TOKENS
 
 # Small products take as long as reading their weights, so padding them is nearly free.
@@ -19,23 +18,23 @@ def graph_sizes(limit: int) -> list[int]:
 
 class Graphs:
     def __init__(self) -> None:
-        self._graphs: dict[tuple[StepKind, int], torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def rows_for(self, kind: StepKind, tokens: int) -> int | None:
+    def rows_for(self, kind: str, tokens: int) -> int | None:
         """The size of the graph that holds a step, if one does."""
         size = graph_sizes(tokens)[-1]
         return size if size >= tokens and (kind, size) in self._graphs else None
 
-    def run(self, kind: StepKind, rows: int, forward: Callable[[int], None]) -> None:
+    def run(self, kind: str, rows: int, forward: Callable[[int], None]) -> None:
         if graph := self._graphs.get((kind, rows)):
             graph.replay()
         else:
             forward(rows)
 
-    def capture(self, kind: StepKind, rows: int, forward: Callable[[int], None]) -> None:
+    def capture(self, kind: str, rows: int, forward: Callable[[int], None]) -> None:
         """Call it on a side stream, the largest first: the graphs share their memory."""
         forward(rows)  # loads the kernels, which can't be done while capturing
         graph = torch.cuda.CUDAGraph()

@@ -9,6 +9,7 @@ from contracts.engine import RankSetup
 from contracts.steps import LAST_SAMPLED, StepPlan
 from gpu_ops.transfer import upload, upload_into
 from kv.blocks import SCRATCH_BLOCK
+from modeling.rope import rope_magnitude
 
 
 class StepInputs:
@@ -23,8 +24,12 @@ class StepInputs:
         # Every token id, then each slot's last sampled token. One lookup serves both kinds of row.
         self._token_table = torch.arange(self._vocab + slots, dtype=torch.int32, device=device)
         self.last_sampled = self._token_table[self._vocab :].zero_()
-        # For each row: its index in the token table, its position and its place in the pool.
+        # For each row: its index in the token table, its position, its place in the pool, and the
+        # float that its query and key are multiplied by.
         self._rows = torch.zeros(max_rows, 4, dtype=torch.int32, device=device)
+        self._dual_chunk = setup.model.dual_chunk
+        self._magnitude = rope_magnitude(setup.model.rope)
+        self.prompt_lengths = np.zeros(slots, np.int32)
         self.filled_blocks = np.empty(0, np.int32)
 
     def load(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
@@ -32,6 +37,8 @@ class StepInputs:
         rows, graphed = graph_rows or len(plan.tokens), graph_rows is not None
         if plan.new_blocks:
             self._extend_tables(np.asarray(plan.new_blocks).reshape(-1, 3))
+        for arrival in plan.arrivals:
+            self.prompt_lengths[arrival.slot] = arrival.prompt_length
         slots, starts, counts = map(np.asarray, (plan.slots, plan.starts, plan.counts))
         batch = AttentionBatch(
             slots, starts, counts, plan.decodes, rows, self._host_tables, self._tables, graphed
@@ -44,6 +51,13 @@ class StepInputs:
         records[: len(tokens), 0] = np.where(tokens == LAST_SAMPLED, self._vocab + owners, tokens)
         records[: len(tokens), 1] = positions
         records[: len(tokens), 2] = blocks * self._block_size + offset
+        magnitudes = records.view(np.float32)[: len(tokens), 3]
+        magnitudes[:] = self._magnitude
+        if dual := self._dual_chunk:
+            records[:, 1] %= dual.chunk
+            if dual.trained:
+                lengths = np.maximum(self.prompt_lengths[owners], positions + 1)
+                magnitudes *= np.maximum(1, 1 + 0.1 * np.log(lengths / dual.trained))
         upload_into(self._rows, records)
         self.filled_blocks = blocks[(offset == self._block_size - 1) & (blocks != SCRATCH_BLOCK)]
         return batch
@@ -53,6 +67,9 @@ class StepInputs:
 
     def positions(self, rows: int) -> Tensor:
         return self._rows[:rows, 1]
+
+    def magnitudes(self, rows: int) -> Tensor:
+        return self._rows.view(torch.float32)[:rows, 3]
 
     def places(self, rows: int) -> Tensor:
         return self._rows[:rows, 2]

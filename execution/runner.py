@@ -6,7 +6,10 @@ from torch import Tensor
 
 from attention.interface import AttentionBatch, AttentionSetup, StepKind
 from attention.loading import first_working
+from attention.long_context.layer import LongContext
+from attention.long_context.torch_parts import TorchParts
 from contracts.engine import RankSetup
+from contracts.hardware import Device
 from contracts.steps import StepPlan
 from execution.budget import pool_layout
 from execution.graphs import Graphs, graph_sizes
@@ -57,6 +60,11 @@ class Runner:
             windows=frozenset(model.windows[layer] for layer in shard.layers),
         )
         self.backend, self.attention = first_working(backends, attention)
+        self.long_context: LongContext | None = None
+        if dual := model.dual_chunk:
+            parts = _parts_for(setup.device)(attention, dual.chunk)
+            frequencies = self._decoder.frequencies
+            self.long_context = LongContext(dual, attention, parts, frequencies, shard.heads)
         # Until the real pool exists, steps run on a pool of the scratch block alone.
         scratch = {
             name: torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=device)
@@ -90,7 +98,7 @@ class Runner:
         batch = self.stage(plan, self.graphs.rows_for(kind, tokens))
         if not shard.first_stage:
             self._group.receive(self._hidden[:tokens])
-        self.graphs.run(self.attention.step_kind, batch.rows, self.run_layers)
+        self.graphs.run(self.graph_kind, batch.rows, self.run_layers)
         if not shard.last_stage:
             self._group.send_onward(self._hidden[:tokens])
             return None
@@ -102,20 +110,40 @@ class Runner:
         return self._decoder.logits(self._hidden.index_select(0, upload(last_rows, self.device)))
 
     def stage(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
-        batch = self._inputs.load(plan, graph_rows)
+        self._batch = batch = self._inputs.load(plan, graph_rows)
+        if self.long_context:
+            batch = self.long_context.prepare(batch, self._inputs.prompt_lengths[batch.slots])
         self.attention.prepare(batch)
-        return batch
+        return self._batch
+
+    @property
+    def graph_kind(self) -> str:
+        """Which graph can replay the staged step."""
+        if self.long_context and self.long_context.has_far_rows:
+            return f"far {self._batch.kind} beside {self.attention.step_kind}"
+        return self.attention.step_kind
 
     def run_layers(self, rows: int) -> None:
         """The part of a step that a graph holds."""
         inputs, hidden = self._inputs, self._hidden[:rows]
         if self.setup.shard.first_stage:
             hidden.copy_(self._decoder.embed(inputs.tokens(rows)))
-        positions, places = inputs.positions(rows), inputs.places(rows)
-        self._decoder.forward(hidden, positions, places, self.pool.pages, self.attention)
+        by_row = inputs.positions(rows), inputs.magnitudes(rows), inputs.places(rows)
+        self._decoder.forward(hidden, *by_row, self.pool.pages, self._attend)
+
+    def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        long, window = self.long_context, self.setup.model.windows[layer]
+        if not (long and long.has_far_rows):
+            return self.attention.attend(queries, keys, values, window)
+        if long.has_near_rows:
+            out = self.attention.attend(queries, keys, values, window).contiguous()
+        else:
+            out = queries.new_empty(queries.shape)
+        long.attend(layer, queries, keys, values, out)
+        return out
 
     def _sample(self, plan: StepPlan, logits: Tensor, launch: Launch) -> None:
-        batch, sampler = self.attention.batch, self.sampler
+        batch, sampler = self._batch, self.sampler
         slots = batch.slots[plan.sampled]
         if sampler:
             tokens = sampler.sample(logits, slots, batch.lengths[plan.sampled])
@@ -128,7 +156,7 @@ class Runner:
         self._inputs.last_sampled[upload(slots.astype(np.int64), self.device)] = tokens
 
     def _score_prompts(self, plan: StepPlan, launch: Launch) -> None:
-        first_rows = self.attention.batch.first_rows
+        first_rows = self._batch.first_rows
         for piece, following, rivals in plan.scorings:
             hidden = self._hidden[first_rows[piece] :][: len(following)]
             tokens, scores = upload(np.array(following), self.device), PendingScores()
@@ -139,3 +167,11 @@ class Runner:
                 if self.sampler:
                     scores.add(logits, some, [rivals] * len(rows))
             launch.prompt_scores.append(scores)
+
+
+def _parts_for(device: Device) -> type[TorchParts]:
+    if not device.ampere_or_later:
+        return TorchParts
+    from attention.long_context.triton_parts import TritonParts
+
+    return TritonParts

@@ -7,12 +7,13 @@ pool that the active group is using.
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
 
 from attention.choice import GATHERED_KEYS
-from attention.interface import StepKind
+from attention.long_context.sizes import GRAPH_ROWS
 from contracts.requests import Penalties, Sampling
 from contracts.steps import Arrival, StepCost, StepPlan
 from execution.budget import pool_layout
@@ -25,7 +26,9 @@ _FILTERED = Sampling(temperature=1.0, top_p=0.9, top_k=20)
 _LAVISH = replace(_FILTERED, penalties=Penalties(1, 1, 2), bias=((0, 1.0),), logprobs=20)
 
 
-def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTERED) -> StepPlan:
+def made_up_plan(
+    pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTERED, prompt_length: int = 0
+) -> StepPlan:
     """A plan for (start, count) pieces, decodes first."""
     starts, counts = zip(*pieces, strict=True)
     slots = array("i", range(len(pieces)))
@@ -38,7 +41,7 @@ def made_up_plan(pieces: Sequence[tuple[int, int]], sampling: Sampling = _FILTER
         decodes=int(np.cumprod(np.equal(counts, 1)).sum()),
         tokens=array("i", [0]) * sum(counts),
         sampled=slots,
-        arrivals=[Arrival(slot, sampling) for slot in slots],
+        arrivals=[Arrival(slot, sampling, prompt_length) for slot in slots],
     )
 
 
@@ -48,9 +51,20 @@ def load_kernels(runner: Runner) -> None:
     for tokens in sorted({1, 2, 40, *products, *runner.attention.warm_up_rows}):
         runner.launch(made_up_plan(_filling(runner, tokens, decodes=1))).wait()
     runner.launch(made_up_plan([(0, 1)], _LAVISH)).wait()
+    _load_long_context_kernels(runner)
     logits = torch.zeros(1, runner.setup.model.vocab, device=runner.device)
     runner.ops.mask(logits, logits[0, :1].long(), logits[:, ::32].int())
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
+
+
+def _load_long_context_kernels(runner: Runner) -> None:
+    setup, dual = runner.setup, runner.setup.model.dual_chunk
+    if not (dual and setup.device.ampere_or_later):
+        return
+    count = min(128, setup.step_tokens, setup.context)
+    start = min(dual.chunk, setup.context - count)
+    for piece, prompt_length in product([(start + count - 1, 1), (start, count)], (0, 2**30)):
+        runner.launch(made_up_plan([piece], prompt_length=prompt_length)).wait()
 
 
 def run_largest_step(runner: Runner) -> None:
@@ -87,17 +101,22 @@ def capture_graphs(runner: Runner) -> None:
     if not setup.device.is_gpu or setup.settings.enforce_eager:
         return
     limits = {"mixed": setup.step_tokens, "decode": setup.settings.max_num_seqs}
-    wanted: list[tuple[int, StepKind]] = [
-        (rows, kind)
+    # Each graph's size, and a piece that makes a step of its kind.
+    wanted = [
+        (rows, (0, 1 if kind == "decode" else 2))
         for kind in runner.attention.graphs
         for rows in graph_sizes(min(limits[kind], setup.step_tokens))
         if kind == "decode" or rows > 1
     ]
+    dual = setup.model.dual_chunk
+    if dual and setup.context > dual.chunk and setup.device.ampere_or_later:
+        sizes = [rows for rows, (_, count) in wanted if count == 1 and rows <= GRAPH_ROWS]
+        wanted += [(rows, (dual.chunk, 1)) for rows in sizes]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        for rows, kind in sorted(wanted, reverse=True):
-            runner.stage(made_up_plan([(0, 1 if kind == "decode" else 2)]), rows)
-            runner.graphs.capture(kind, rows, runner.run_layers)
+        for rows, piece in sorted(wanted, reverse=True):
+            runner.stage(made_up_plan([piece]), rows)
+            runner.graphs.capture(runner.graph_kind, rows, runner.run_layers)
     torch.cuda.synchronize()
 
 

@@ -1,9 +1,10 @@
 """The forward pass of one rank's part of a decoder-only transformer."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from attention.interface import AttentionBackend
 from contracts.model import ModelSpec, Shard
 from gpu_ops.packing import Packing
 from gpu_ops.torch_ops import Linear, Norm, TorchOps
@@ -11,6 +12,8 @@ from modeling.collectives import Collectives
 from modeling.rope import rope_frequencies
 from modeling.sharding import plan_shards
 from modeling.weights import WeightTable, weight_table
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, queries, keys, values
 
 
 def _linear(name: str, table: WeightTable, tensors: dict[str, Tensor]) -> Linear:
@@ -36,7 +39,7 @@ class Layer:
         self.qkv, self.out = linear("qkv"), linear("out")
         self.gate_up, self.down = linear("gate_up"), linear("down")
         self.kv_scales = weights.get(f"{index}.kv_scales")  # [2, KV heads], for an FP8 pool
-        self.window = model.windows[index]
+        self.index = index
 
 
 class Decoder:
@@ -59,9 +62,8 @@ class Decoder:
         self._inner_widths = [len(lane.inner) for lane in lanes]
         self._vocab_widths = [len(lane.vocab) for lane in lanes]
         device = self._layers[0].mlp_norm.gain.device
-        frequencies, magnitude = rope_frequencies(model.rope, model.head_size)
-        self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
-        self._magnitude = torch.tensor(magnitude, dtype=torch.float32, device=device)
+        frequencies = rope_frequencies(model.rope, model.head_size)
+        self.frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
 
     def embed(self, tokens: Tensor) -> Tensor:
         table = self._weights["embedding"]
@@ -75,19 +77,20 @@ class Decoder:
         self,
         hidden: Tensor,  # [tokens, hidden], updated in place
         positions: Tensor,
+        magnitudes: Tensor,
         places: Tensor,  # where each token's KV goes: block * block size + offset
         pages: Tensor,  # [layers, 2, blocks, block size, KV heads, head size]
-        attention: AttentionBackend,
+        attend: Attend,
     ) -> Tensor:
         ops, paired = self._ops, self._model.paired_rope
-        turns = torch.polar(self._magnitude, positions[:, None] * self._frequencies)
+        turns = torch.polar(magnitudes[:, None], positions[:, None] * self.frequencies)
         rotations = torch.view_as_real(turns)  # [tokens, head size / 2, (cos, sin)]
         for layer, (keys, values) in zip(self._layers, pages, strict=True):
             qkv = ops.project(hidden, layer.qkv, layer.attention_norm)
             queries = ops.rotate_and_store(
                 qkv, rotations, places, keys, values, layer.qk_norms, layer.kv_scales, paired
             )
-            attended = attention.attend(queries, keys, values, layer.window)
+            attended = attend(layer.index, queries, keys, values)
             if layer.kv_scales is not None:
                 attended.unflatten(1, (keys.shape[2], -1)).mul_(layer.kv_scales[1, :, None, None])
             self._add_projection(hidden, attended.flatten(1), layer.out, self._head_widths)

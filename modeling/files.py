@@ -11,6 +11,7 @@ from contracts.model import ModelSpec
 from contracts.quantization import Quantization
 from contracts.settings import Settings
 from modeling import architectures
+from modeling.long_context import describe_dual_chunk
 from modeling.quantization import describe_quantization
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
@@ -67,7 +68,11 @@ def read_model_spec(settings: Settings) -> ModelSpec:
         raise
     except Exception as error:  # transformers' validators share no base class
         raise StartupError(f"The config.json of {settings.model} is not valid: {error}") from None
-    return replace(architectures.describe(config), quantization=read_quantization(settings))
+    model = replace(architectures.describe(config), quantization=read_quantization(settings))
+    if entry := getattr(config, "dual_chunk_attention_config", None):
+        dual = describe_dual_chunk(entry, model, model_folder(settings), settings.sparse_prefill)
+        model = replace(model, dual_chunk=dual)
+    return model
 
 
 def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:

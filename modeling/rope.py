@@ -11,13 +11,13 @@ from contracts.errors import StartupError
 Rope = dict[str, Any]
 
 
-def rope_frequencies(rope: Rope, size: int) -> tuple[np.ndarray, float]:
-    """The `size / 2` angles per position, and the length of the rotations."""
+def rope_frequencies(rope: Rope, size: int) -> np.ndarray:
+    """The `size / 2` angles per position."""
     turned = int(size * rope.get("partial_rotary_factor", 1))
     base = rope["rope_theta"] ** (-np.arange(0, turned, 2) / turned)
     kept = _SCALINGS[rope["rope_type"]](rope, base)
     frequencies = base * (kept + (1 - kept) / rope.get("factor", 1.0))
-    return np.pad(frequencies, (0, (size - turned) // 2)), _magnitude(rope)
+    return np.pad(frequencies, (0, (size - turned) // 2))
 
 
 def rope_context(rope: Rope, max_positions: int) -> int:
@@ -49,7 +49,8 @@ def _yarn(rope: Rope, base: np.ndarray) -> np.ndarray:
     return 1 - np.clip((np.arange(len(base)) - fast) / (slow - fast or 1e-3), 0, 1)
 
 
-def _magnitude(rope: Rope) -> float:
+def rope_magnitude(rope: Rope) -> float:
+    """The length of the rotations."""
     if rope["rope_type"] != "yarn":
         return 1.0
     if rope.get("attention_factor") is not None:

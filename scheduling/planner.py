@@ -1,7 +1,7 @@
 """The scheduler's loop as plain calls: plan a step, commit its result, rewind after a fault."""
 
 from collections import deque
-from itertools import islice
+from itertools import chain, islice
 
 from contracts.faults import FaultKind
 from contracts.requests import Finish, Progress, Score
@@ -15,6 +15,9 @@ from scheduling.step import Step
 from scheduling.timing import STEP_SECONDS, StepClock
 
 _SMALLEST_CHUNK = 16  # a step's first prompt gets this much, however slow the device
+_SMALLEST_SPARSE_CHUNK = 1024  # its selection reads every key, whatever its size
+_CHEAPEST_SPARSE = 0.01
+_LONG_STEPS = 4
 # Beside decodes, a step is filled to a multiple of this size that clears the backlog in about
 # this many steps.
 MIXED_TOKENS = 512
@@ -31,6 +34,7 @@ class Planner:
         self.policy = FaultPolicy(settings.max_num_batched_tokens)
         self.in_flight: deque[Step] = deque()
         self._epoch = self._sequence = 0
+        self._long_prompts_turn = False
 
     def plan(self, now: float) -> Step | None:
         """The next step, assuming that those in flight succeed. None if there is nothing to add."""
@@ -65,7 +69,7 @@ class Planner:
         step = self.in_flight.popleft()
         plan = step.plan
         if not plan.from_host:
-            self.clock.observe(len(plan.tokens), step.pairs, result.seconds)
+            self._learn(step, result.seconds)
         for seat, start, count in zip(step.seats, plan.starts, plan.counts, strict=True):
             if seat.request.seat is seat:
                 self.roster.advance(seat, start + count)
@@ -106,6 +110,26 @@ class Planner:
     def isolating(self) -> bool:
         return self._running_suspect() is not None
 
+    def long_prompts(self) -> list[Seat]:
+        """Those under way that take many steps, and so take turns with all other prompts."""
+        longest = self._longest_short_prompt()
+        seats = self.roster.running.values()
+        return [s for s in seats if len(s.request.tokens) > max(longest, s.computed + 1)]
+
+    def _longest_short_prompt(self) -> int:
+        in_time = max(self.clock.tokens_within(STEP_SECONDS, 0), _SMALLEST_CHUNK)
+        return _LONG_STEPS * min(in_time, self._settings.max_num_batched_tokens)
+
+    def _learn(self, step: Step, seconds: float) -> None:
+        tokens = len(step.plan.tokens)
+        if step.sparse is None:
+            self.clock.observe(tokens, step.pairs, seconds)
+            return
+        # How sparse a prompt is depends on its text, and says nothing of the device.
+        seat, dense, counted = step.sparse
+        cost = (self.clock.pairs_in(seconds, tokens) - (step.pairs - counted)) / dense
+        seat.sparse_cost = max(cost, seat.sparse_cost / 2, _CHEAPEST_SPARSE)
+
     def _running_suspect(self) -> Seat | None:
         if not self.policy.on_trial:
             return None
@@ -145,12 +169,25 @@ class Planner:
             # Decodes leave the matrix units idle, so prompts come nearly free in small pieces.
             share = max(MIXED_TOKENS, len(step.seats) * 2, self._backlog() // BACKLOG_STEPS)
             budget = min(budget, -(-share // MIXED_TOKENS) * MIXED_TOKENS)
-        for seat in self.roster.running.values():
-            if seat.unplanned > 1 and not self._plan_chunk(step, seat, budget):
-                return
-        while len(step.plan.tokens) < budget and (newcomer := self.roster.admit(now)):
-            if is_suspect(newcomer.request) or not self._plan_chunk(step, newcomer, budget):
-                return
+        longest, taken = self._longest_short_prompt(), len(step.seats)
+        seats, remanded = self.roster.running.values(), self.policy.remanded
+        prompts = [seat for seat in seats if seat.unplanned > 1 and seat.request is not remanded]
+        long = [seat for seat in prompts if len(seat.request.tokens) > longest]
+        if not (long and self._long_prompts_turn):
+            for seat in chain(prompts, iter(lambda: self._admit(step, budget, now), None)):
+                if len(seat.request.tokens) > longest:
+                    long += [seat] * (seat not in long)
+                elif not self._plan_chunk(step, seat, budget):
+                    break
+        self._long_prompts_turn = len(step.seats) > taken
+        if not self._long_prompts_turn and not self._running_suspect():
+            for seat in long:
+                if not self._plan_chunk(step, seat, budget):
+                    break
+
+    def _admit(self, step: Step, budget: int, now: float) -> Seat | None:
+        newcomer = self.roster.admit(now) if len(step.plan.tokens) < budget else None
+        return None if newcomer and is_suspect(newcomer.request) else newcomer
 
     def _backlog(self) -> int:
         """Roughly, the prompt tokens that could be computed now."""
@@ -162,13 +199,12 @@ class Planner:
 
     def _plan_chunk(self, step: Step, seat: Seat, budget: int) -> bool:
         """Add as much of a prompt as fits. True if that was all of it."""
-        if seat.request is self.policy.remanded:
-            return True
         plan = step.plan
         seconds_left = STEP_SECONDS - self.clock.predict(len(plan.tokens), step.pairs)
-        in_time = self.clock.tokens_within(seconds_left, seat.planned)
+        cost = seat.sparse_cost if seat.is_sparse else 1.0
+        in_time = self.clock.tokens_within(seconds_left, seat.planned, cost)
         if len(step.seats) == plan.decodes:
-            in_time = max(in_time, _SMALLEST_CHUNK)
+            in_time = max(in_time, _SMALLEST_SPARSE_CHUNK if seat.is_sparse else _SMALLEST_CHUNK)
         count = min(seat.unplanned, budget - len(plan.tokens), in_time)
         if count > 0:
             plan.tokens.extend(seat.request.tokens[seat.planned : seat.planned + count])

@@ -51,6 +51,12 @@ class Seat:
     computed: int  # tokens whose KV is committed
     planned: int  # the same, once the steps in flight commit
     announced: int = 0  # blocks that the workers know of
+    sparse_cost: float = 2.0  # of its sparse attention over dense, as its last chunks have shown
+
+    @property
+    def is_sparse(self) -> bool:
+        submission = self.request.submission
+        return submission.sparse and self.planned < len(submission.prompt) - 1
 
     @property
     def unplanned(self) -> int:

@@ -14,10 +14,15 @@ class Step:
     seats: list[Seat] = field(default_factory=list)
     pairs: float = 0.0
     seconds: float = 0.0  # predicted
+    sparse: tuple[Seat, float, float] | None = None  # with its pairs: if dense, and as counted
 
     def add(self, seat: Seat, count: int) -> None:
         """A piece for the last `count` of the plan's tokens."""
         plan, request, start = self.plan, seat.request, seat.planned
+        pairs = StepCost.pairs(start, count)
+        if seat.is_sparse:
+            self.sparse = seat, pairs, pairs * seat.sparse_cost
+            pairs *= seat.sparse_cost
         seat.planned = end = start + count
         if end > seat.announced * self.block_size:
             self._announce(seat)
@@ -30,7 +35,7 @@ class Step:
         plan.starts.append(start)
         plan.counts.append(count)
         self.seats.append(seat)
-        self.pairs += StepCost.pairs(start, count)
+        self.pairs += pairs
 
     def _announce(self, seat: Seat) -> None:
         if not seat.announced:

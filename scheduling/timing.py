@@ -26,15 +26,19 @@ class StepClock:
         weight = _SMOOTHING * min(1.0, 0.05 + seconds / STEP_SECONDS)
         self._slowdown += weight * (min(ratio, 10 * self._slowdown) - self._slowdown)
 
-    def tokens_within(self, seconds: float, start: int) -> int:
+    def pairs_in(self, seconds: float, tokens: int) -> float:
+        """The attention work that explains a step's time."""
+        return (seconds / self._slowdown - self.cost.seconds(tokens, 0)) / self.cost.per_pair
+
+    def tokens_within(self, seconds: float, start: int, attention_cost: float = 1.0) -> int:
         """How many tokens, following `start` others, can be added to a step in `seconds`."""
-        cost, reads = self.cost, StepCost.READ_QUERIES
+        per_pair, reads = self.cost.per_pair * attention_cost, StepCost.READ_QUERIES
         # The inverse of per_token * n + per_pair * pairs(start, n), a quadratic in n.
-        spare = seconds / self._slowdown - cost.per_pair * reads * start
+        spare = seconds / self._slowdown - per_pair * reads * start
         if spare <= 0:
             return 0
-        linear = cost.per_token + cost.per_pair * (start + reads / 2)
-        return int(2 * spare / (linear + math.sqrt(linear**2 + 2 * cost.per_pair * spare)))
+        linear = self.cost.per_token + per_pair * (start + reads / 2)
+        return int(2 * spare / (linear + math.sqrt(linear**2 + 2 * per_pair * spare)))
 
     def deadline(self, predicted: float, misses: int) -> float:
         """`misses` counts the deadlines that this work has missed already."""

@@ -50,6 +50,7 @@ class Engine:
     async def start(self) -> None:
         await self._owner.start()
         self._started = True
+        self._keeping_alive = asyncio.create_task(self.streams.keep_alive())
 
     async def drain(self) -> None:
         """Stop admitting, and give open streams time to finish."""
@@ -131,6 +132,7 @@ class Engine:
             "max_model_len": view.capacity.context,
             "actors": [{k: v for k, v in asdict(a).items() if v is not None} for a in actors],
             "requests": {"running": load.running, "waiting": load.waiting},
+            "prefills": [{"computed": done, "tokens": total} for done, total in load.prefills],
             "kv": {"total_blocks": view.capacity.blocks, "used_blocks": load.used_blocks},
             "tokens": self.metrics.tokens,
             "preemptions": self.streams.preemptions,

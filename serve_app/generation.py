@@ -54,7 +54,7 @@ class Generation:
         self._scores_prompts = scores_prompts
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
-        salt = body.cache_salt.encode()
+        salt, dual = body.cache_salt.encode(), engine.model.dual_chunk
         if not engine.settings.enable_prefix_caching:
             salt = secrets.token_bytes()  # for siblings and the host tier, which cache even so
         # With max_tokens 0 the prompt is computed, and the one token that follows is dropped.
@@ -68,9 +68,10 @@ class Generation:
                     min(engine.context, len(prompt) + most),
                     replace(sampling, seed=seed),
                     stop_tokens,
-                    salt,
+                    salt + dual.cache_key(len(prompt)) if dual else salt,
                     scores_prompt=scores_prompts and not number,
                     has_siblings=body.n > 1,
+                    sparse=bool(dual and dual.is_sparse(len(prompt))),
                 )
                 stream = Stream(submission, self._wake, incremental=body.stream or bool(body.stop))
                 self._choices.append(_Choice(stream, detokenizer(prompt)))
@@ -92,8 +93,12 @@ class Generation:
     def done(self) -> bool:
         return all(choice.ending for choice in self._choices)
 
+    @property
+    def is_held_up(self) -> bool:
+        return self._engine.state in ("recovering", "failed")
+
     async def read(self) -> list[Delta]:
-        """Wait for new tokens. A choice's failure is raised once its tokens have been read."""
+        """Wait for new tokens, or a long silence. A failure is raised after its choice's tokens."""
         await self._wake.wait()
         self._wake.clear()
         deltas, failed = [], None

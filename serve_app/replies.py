@@ -54,19 +54,25 @@ class Reply(ABC):
         return self._envelope | fields
 
     async def chunks(self) -> AsyncGenerator[tuple[list[Json], bool], None]:
-        """The chunks that are ready together, and whether they are the last."""
+        """The chunks that are ready together, and whether they are the last.
+
+        After a long silence there are none, which is the cue to keep a connection alive.
+        """
         options, envelope = (
             self._body.stream_options,
             self._envelope | {"object": self.chunk_object},
         )
+        begun = False  # until then, a recovery that takes too long can still be a plain 503
         with self._generation as generation:
             while not generation.done:
-                choices = await self._choices(await generation.read(), streamed=True)
+                deltas = await generation.read()
+                choices = await self._choices(deltas, streamed=True)
                 extra = {"usage": generation.usage()} if options.continuous_usage_stats else {}
                 chunks = [envelope | {"choices": [choice]} | extra for choice in choices]
                 if generation.done and options.include_usage:
                     chunks.append(envelope | {"choices": [], "usage": generation.usage()})
-                if chunks:
+                if chunks or (not deltas and (begun or not generation.is_held_up)):
+                    begun = True
                     yield chunks, generation.done
 
     async def _choices(self, deltas: list[Delta], streamed: bool) -> list[Json]:

@@ -23,6 +23,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _DONE = b"data: [DONE]\n\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
 
 
 def json_response(
@@ -37,7 +38,7 @@ def error_response(error: RequestError) -> Response:
 
 
 class EventStream(Response):
-    """The status isn't sent before the first token, so until then a failure is a plain error."""
+    """Until the first token or keep-alive, no status is sent, and a failure is a plain error."""
 
     def __init__(self, reply: Reply) -> None:
         super().__init__()
@@ -52,7 +53,7 @@ class EventStream(Response):
                         head = {"status": 200, "headers": list(_STREAM_HEADERS)}
                         await send({"type": "http.response.start"} | head)
                         started = True
-                    data = b"".join(map(_event, chunks)) + _DONE * last
+                    data = b"".join(map(_event, chunks)) + _DONE * last or _KEEP_ALIVE
                     await send({"type": "http.response.body", "body": data, "more_body": not last})
         except RequestError as error:
             if started:

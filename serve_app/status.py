@@ -27,6 +27,8 @@ def show(url: str, api_key: str | None) -> None:
     if status["replica"] == before["replica"]:
         tokens = status["tokens"]["generated"] - before["tokens"]["generated"]
         load += f"; {tokens / (time.monotonic() - began):,.0f} tokens/s"
+    for prefill in status["prefills"]:
+        load += f"\nLong prompt: {prefill['computed']:,} of {prefill['tokens']:,} tokens computed"
     console.print(load, end="\n\n")
     console.print(_table(status["actors"], "role", "rank", "node", "pid", "device", "attention"))
     incidents = status["incidents"][-_INCIDENTS:]

@@ -17,6 +17,7 @@ from serve_app.metrics import Metrics
 # What Serve's proxy carries with time to spare. It gives no back-pressure, so the ingress keeps
 # to this itself: under load, one event holds several tokens.
 _EVENTS_PER_SECOND = 3000
+_SILENCE_SECONDS = 5.0
 
 
 class Stream:
@@ -52,6 +53,10 @@ class Stream:
             else:
                 due = self._woken_at + interval
                 self._timer = asyncio.get_running_loop().call_at(due, self._alert, due)
+
+    def nudge(self, now: float) -> None:
+        if now - max(self.last_at, self.opened_at) > _SILENCE_SECONDS:
+            self._wake.set()
 
     def fail(self, error: RequestError) -> None:
         self.error = error
@@ -105,6 +110,13 @@ class Streams:
         if scheduler is not None:
             self._changed.set()
             self._link = asyncio.gather(self._submit(scheduler), self._collect(scheduler))
+
+    async def keep_alive(self) -> None:
+        """Wake the readers of silent streams now and then, so that proxies don't time them out."""
+        while True:
+            await asyncio.sleep(_SILENCE_SECONDS)
+            for stream in self._open.values():
+                stream.nudge(asyncio.get_running_loop().time())
 
     async def _submit(self, scheduler: Any) -> None:
         with contextlib.suppress(RayError):  # the supervisor is about to replace it

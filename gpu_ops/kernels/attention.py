@@ -1,10 +1,8 @@
 """Paged attention with an online softmax, over the work list of `attention/worklist.py`.
 
 A program takes one KV head and all the query heads that share it, so keys are read once a group.
-Scores are kept in base 2.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -13,9 +11,9 @@ from torch import Tensor
 
 from gpu_ops.kernels import fp8
 from gpu_ops.kernels.launch import await_inputs, overlapping
+from gpu_ops.kernels.softmax import absorb, normalized, nothing, pool_constants
 
 _RECORD = tl.constexpr(8)
-_NONE = tl.constexpr(-1e30)  # a finite stand-in for -inf, so that empty rows make no NaN
 
 
 class Tiling(NamedTuple):
@@ -63,84 +61,17 @@ def _as_stored(operands: Operands) -> Operands:
 
 
 def _constants(operands: Operands, window: int, tiling: Tiling) -> dict[str, Any]:
-    _, block_size, kv_heads, size = operands.keys.shape
     return {
+        **pool_constants(operands.keys, operands.queries.shape[1]),
         "QUERY_STRIDE": operands.queries.stride(0),
         "TABLE_STRIDE": operands.tables.stride(0),
-        "SCALE": math.log2(math.e) / math.sqrt(size),
         "WINDOW": window,
-        "BLOCK": block_size,
-        "KV_HEADS": kv_heads,
-        "GROUP": operands.queries.shape[1] // kv_heads,
-        "SIZE": size,
-        "SIZE_TILE": max(16, triton.next_power_of_2(size)),
-        "MANTISSA": fp8.as_stored(operands.keys)[1],
         "ROWS": tiling.rows,
         "KEYS": tiling.keys,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
         **overlapping(operands.queries.device),
     }
-
-
-@triton.jit
-def _absorb(
-    state: tl.tuple,  # (weighted sum of values, sum of weights, largest score) for each row
-    q: tl.tensor,
-    positions: tl.tensor,
-    source: tl.tuple,  # (keys, values, block table), at this KV head and this request
-    begin: tl.tensor,
-    end: tl.tensor,
-    MASKED: tl.constexpr,  # if not, every row sees every key, and the range is whole tiles
-    SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    BLOCK: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    MANTISSA: tl.constexpr,
-) -> tl.tuple:
-    total, weight, peak = state
-    keys, values, table = source
-    dims = tl.arange(0, q.shape[1])[None, :]
-    for start in range(begin, end, KEYS):
-        at = start + tl.arange(0, KEYS)
-        # Past the end, the last key is read again: unused places may hold NaN.
-        real = tl.minimum(at, end - 1) if MASKED else at
-        places = tl.load(table + real // BLOCK) * BLOCK + real % BLOCK
-        offsets = places.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + dims
-        if q.shape[1] == SIZE:
-            k, v = tl.load(keys + offsets), tl.load(values + offsets)
-        else:
-            k = tl.load(keys + offsets, dims < SIZE, 0)
-            v = tl.load(values + offsets, dims < SIZE, 0)
-        k, v = fp8.decode(k, q.dtype, MANTISSA), fp8.decode(v, q.dtype, MANTISSA)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if MASKED:
-            visible = at[None, :] <= tl.minimum(positions, end - 1)[:, None]
-            if WINDOW:
-                visible &= at[None, :] > positions[:, None] - WINDOW
-            scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        shares = tl.exp2(scores * SCALE - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        weight = weight * decay + tl.sum(shares, 1)
-        total = tl.dot(shares.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return total, weight, peak
-
-
-@triton.jit
-def _nothing(ROWS: tl.constexpr, SIZE_TILE: tl.constexpr) -> tl.tuple:
-    total = tl.zeros((ROWS, SIZE_TILE), tl.float32)
-    return total, tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), _NONE, tl.float32)
-
-
-@triton.jit
-def _normalized(state: tl.tuple) -> tl.tuple:
-    total, weight, peak = state
-    weight = tl.maximum(weight, 1e-30)
-    return total * (1 / weight)[:, None], peak + tl.log2(weight)
 
 
 @triton.jit
@@ -185,20 +116,20 @@ def _tiles(
         rows = tl.where(cut < 0, first + tokens, tl.load(sharer, real & (cut >= 0), 0)).to(tl.int64)
         q = tl.load(queries + (rows * QUERY_STRIDE + heads * SIZE)[:, None] + dims, inside, 0.0)
         source = (keys + kv_head * SIZE, values + kv_head * SIZE, tables + slot * TABLE_STRIDE)
-        state, positions = _nothing(ROWS, SIZE_TILE), position + tokens
+        state, positions = nothing(ROWS, SIZE_TILE), position + tokens
         if WINDOW:
             edge = tl.maximum(begin, position + 1 - WINDOW)
         else:
             edge = begin + (tl.minimum(position + 1, end) - begin) // KEYS * KEYS
-            state = _absorb(
+            state = absorb(
                 state, q, positions, source, begin, edge, False,
                 SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
             )  # fmt: skip
-        state = _absorb(
+        state = absorb(
             state, q, positions, source, edge, end, True,
             SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
         )  # fmt: skip
-        result, log_sum = _normalized(state)
+        result, log_sum = normalized(state)
         if cut < 0:
             targets = out + (rows * KV_HEADS * GROUP + heads) * SIZE
             tl.store(targets[:, None] + dims, result, inside)
@@ -254,11 +185,11 @@ def _spans(
     if WINDOW:  # the row's last span ends at its own token
         position = tl.load(span + (first + partial_count - 1 - partial) * _RECORD + 3) - 1
         begin = tl.maximum(begin, position + 1 - WINDOW)
-    state = _absorb(
-        _nothing(ROWS, SIZE_TILE), q, tl.zeros((ROWS,), tl.int32) + position, source, begin, end,
+    state = absorb(
+        nothing(ROWS, SIZE_TILE), q, tl.zeros((ROWS,), tl.int32) + position, source, begin, end,
         True, SCALE, WINDOW, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
     )  # fmt: skip
-    result, log_sum = _normalized(state)
+    result, log_sum = normalized(state)
     out += row * KV_HEADS * GROUP * SIZE
     if partial_count == 1:
         tl.store(out + heads[:, None] * SIZE + dims, result, inside)
@@ -293,7 +224,7 @@ def _merge(
     heads = tl.program_id(0) * GROUP + tl.arange(0, GROUP_TILE)
     real = tl.arange(0, GROUP_TILE) < GROUP
     dims = tl.arange(0, SIZE_TILE)[None, :]
-    total, weight, peak = _nothing(GROUP_TILE, SIZE_TILE)
+    total, weight, peak = nothing(GROUP_TILE, SIZE_TILE)
     for start in tl.range(0, count, MERGED, num_stages=1):
         index = start + tl.arange(0, MERGED)[:, None]
         present = (index < count) & real[None, :]
@@ -311,5 +242,5 @@ def _merge(
         weight = weight * decay + tl.sum(shares, 0)
         total = total * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
         peak = new_peak
-    result, _ = _normalized((total, weight, peak))
+    result, _ = normalized((total, weight, peak))
     tl.store(out + heads[:, None] * SIZE + dims, result, real[:, None] & (dims < SIZE))

@@ -34,8 +34,10 @@ def compile_only(self, *args, grid, warmup, **options):
 def main():
     from attention.interface import AttentionSetup
     from attention.loading import attention_error, load_backend
+    from attention.long_context.triton_parts import TritonParts
     from gpu_ops.torch_ops import Linear, Norm
     from gpu_ops.triton_ops import TritonOps
+    from tests.attention.test_long_context import Case
     from tests.gpu_ops.test_packed import random_linear
 
     triton.JITFunction.run = compile_only
@@ -46,6 +48,9 @@ def main():
         )
         for count in counts:
             attention_error(load_backend("triton", setup), [(5, 1), (0, count)])
+    case = Case(torch.float8_e4m3fn, 128, dtype)
+    for sparse in (False, True):
+        case.layer(TritonParts, sparse).attend(0, case.queries, *case.pool, case.queries.clone())
     norm = Norm(torch.ones(4096, dtype=dtype), 1e-5)
     linear = Linear(torch.zeros(64, 4096, dtype=dtype))
     for x in (norm.gain[None], norm.gain.repeat(2, 1)):

@@ -1,9 +1,15 @@
 import pickle
+import statistics
+from array import array
 
 import pytest
 
 from contracts.faults import FaultKind
-from contracts.steps import LAST_SAMPLED, StepCost
+from contracts.requests import Submission
+from contracts.settings import Settings
+from contracts.steps import LAST_SAMPLED, StepCost, StepResult
+from kv.blocks import BlockPool
+from scheduling.planner import Planner
 from scheduling.timing import STEP_SECONDS, StepClock
 from tests.scheduling.simulation import Simulation
 
@@ -118,3 +124,29 @@ def test_siblings_compute_their_prompt_once_and_hold_up_nobody(caching):
     assert len(simulation.planner.roster.running) >= 3
     simulation.finish()
     simulation.check_answers()
+
+
+def test_short_prompts_take_turns_with_a_long_one():
+    simulation = Simulation(2000, max_num_batched_tokens=20)
+    long = simulation.submit([1] * 400, 1)
+    simulation.plan()
+    for n in range(12):
+        simulation.submit([2 + n] * 10, 1)
+    steps = [simulation.plan() for _ in range(12)]
+    turns = [step.seats[0].request.submission.id == long for step in steps]
+    assert turns == [False, True] * 6
+    simulation.finish()
+    simulation.check_answers()
+
+
+def test_plans_stay_small_and_chunks_follow_how_sparse_a_prompt_is():
+    cost = StepCost(5e-3, 2e-5, 9e-10)
+    planner = Planner(Settings(model="none"), BlockPool(70_000), StepClock(cost, 1.0))
+    planner.roster.add(Submission(0, array("i", [1]) * 10**6, 10**6 + 3, sparse=True))
+    times, sizes = [], []
+    while step := planner.plan(0):
+        plan, tokens = step.plan, len(step.plan.tokens)
+        times.append(cost.seconds(tokens, 0.1 * StepCost.pairs(plan.starts[0], tokens)))
+        sizes.append(len(pickle.dumps(plan)) - 5 * tokens)
+        planner.commit(StepResult(0, plan.sequence, [7] * len(plan.sampled), times[-1]))
+    assert max(sizes) < 1000 and 0.4 < statistics.median(times) <= max(times) < 0.55

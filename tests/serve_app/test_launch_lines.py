@@ -101,7 +101,7 @@ def test_a_line_plans_on_its_hardware(plan, monkeypatch, shape, line, variable, 
 @pytest.mark.parametrize(
     ("shape", "line", "message"),
     [
-        ("qwen-72b", "M --gpus 2xl40s", "Too little memory .* 67.7 GiB for weights"),
+        ("qwen-72b", "M --gpus 2xl40s", "Too little memory .* 67.5 GiB for weights"),
         ("qwen-72b", f"{RTX_2080} --gpus 4x2080ti:22", "the checkpoint is not quantized"),
         ("llama-8b", "M --max-model-len 128K --gpus l4", r"can hold at most \d+ tokens"),
         ("llama-8b", "M --max-model-len 200k --gpus h100", "context is 131072"),

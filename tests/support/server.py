@@ -118,12 +118,14 @@ class Streaming(threading.Thread):
         self.http = http
         self.body = {"stream": True, "return_token_ids": True, "ignore_eos": True} | body
         self.tokens, self.text, self.endings, self.status_code = [], "", [], None
+        self.comments = 0
         self.start()
 
     def run(self):
         with self.http.stream("POST", "/v1/completions", json=self.body) as response:
             self.status_code = response.status_code
             for line in response.iter_lines():
+                self.comments += line.startswith(":")
                 if "{" not in line:
                     continue
                 event = json.loads(line.removeprefix("data: "))

@@ -1,0 +1,1 @@
+"""Dual Chunk Attention and sparse prefill, as a layer over any backend."""

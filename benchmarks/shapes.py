@@ -1,0 +1,74 @@
+"""Write a folder with a real model's shape and no weights, to serve with `--load-format dummy`.
+
+    python -m benchmarks.shapes llama-8b /tmp/llama-8b
+
+Speed depends on the shape alone. The tokenizer has a token for each byte, then filler words.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+
+def shape(family, layers, hidden, heads, kv_heads, inner, vocab, context, theta):
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": inner,
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+        "rope_theta": theta,
+        "eos_token_id": 0,
+    }
+
+
+INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}
+DUAL_CHUNK = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+LLAMA_8B = shape("Llama", 32, 4096, 32, 8, 14336, 128256, 131072, 5e5)
+SHAPES = {
+    "llama-8b": LLAMA_8B,
+    "llama-8b-int4": LLAMA_8B | INT4,
+    "qwen-72b-int4": shape("Qwen2", 80, 8192, 64, 8, 29696, 152064, 32768, 1e6) | INT4,
+    "qwen-7b-1m": shape("Qwen2", 28, 3584, 28, 4, 18944, 152064, 1010000, 1e7)
+    | {"dual_chunk_attention_config": DUAL_CHUNK},
+}
+
+
+def write_budgets(folder, columns, diagonals):
+    """The same sparse-prefill budget for every head of the model in `folder`."""
+    config = json.loads((folder / "config.json").read_text())
+    budget = ["vertical_and_slash", columns, diagonals, 1]
+    layer = dict.fromkeys(range(config["num_attention_heads"]), budget)
+    layers = [layer] * config["num_hidden_layers"]
+    (folder / "sparse_attention_config.json").write_text(json.dumps(layers))
+
+
+def write_shape(config, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    known = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    vocabulary = {f"Ġword{n}": n for n in range(len(known), config["vocab_size"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary | {w: n for n, w in enumerate(known)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant:"
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options | {"chat_template": template}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--sparse", nargs=2, type=int, metavar=("COLUMNS", "DIAGONALS"))
+    args = parser.parse_args()
+    write_shape(SHAPES[args.shape], args.folder)
+    if args.sparse:
+        write_budgets(args.folder, *args.sparse)
