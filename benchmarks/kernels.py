@@ -109,40 +109,48 @@ def product_seconds(name, rows, ops, linears):
     return seconds(lambda: [project(linear) for linear in (linears * 4)[:16]]) / 16
 
 
-def main(backends):
-    memory, square = random(2**30), random(8192, 8192)
-    bandwidth = memory.nbytes / seconds(memory.sum)
-    rate = 2 * 8192**3 / seconds(lambda: square @ square)
-    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s")
+class Report:
+    def __init__(self):
+        memory, square = random(2**30), random(8192, 8192)
+        self.bandwidth = memory.nbytes / seconds(memory.sum)
+        self.rate = 2 * 8192**3 / seconds(lambda: square @ square)
+        ceilings = f"{self.bandwidth / 1e12:.2f} TB/s, {self.rate / 1e12:.0f} TFLOP/s"
+        print(f"{torch.cuda.get_device_name()}: {ceilings}")
 
-    def report(label, time, nbytes=0, operations=0):
-        speed = (
-            f"{operations / time / 1e12:5.0f} TFLOP/s"
-            if operations
-            else f"{nbytes / time / 1e12:5.2f} TB/s"
-        )
-        share = max(nbytes / bandwidth, operations / rate) / time
+    def line(self, label, time, nbytes=0, operations=0):
+        speed = f"{nbytes / time / 1e12:5.2f} TB/s"
+        if operations:
+            speed = f"{operations / time / 1e12:5.0f} TFLOP/s"
+        share = max(nbytes / self.bandwidth, operations / self.rate) / time
         print(f"{label:40} {time * 1e6:9.1f} us {speed:14} {share:4.0%}", flush=True)
 
-    weights = sum(outputs * inputs for outputs, inputs in PRODUCTS.values())
-    for kind in ("bfloat16", "fp8", "int4"):
-        layer = {name: copies(name, kind) for name in PRODUCTS}
-        nbytes = sum(linears[0].weight.nbytes for linears in layer.values())
-        for rows in (1, 16, 64, 512, 4096):
-            time = sum(product_seconds(name, rows, TritonOps(), layer[name]) for name in layer)
-            work = (0, 2 * weights * rows) if rows > 64 else (nbytes, 0)
-            report(f"a layer's products, {kind}, {rows} tokens", time, *work)
-    for name in backends:
+    def products(self):
+        weights = sum(outputs * inputs for outputs, inputs in PRODUCTS.values())
+        for kind in ("bfloat16", "fp8", "int4"):
+            layer = {name: copies(name, kind) for name in PRODUCTS}
+            nbytes = sum(linears[0].weight.nbytes for linears in layer.values())
+            for rows in (1, 16, 64, 512, 4096):
+                time = sum(product_seconds(name, rows, TritonOps(), layer[name]) for name in layer)
+                work = (0, 2 * weights * rows) if rows > 64 else (nbytes, 0)
+                self.line(f"a layer's products, {kind}, {rows} tokens", time, *work)
+
+    def attention(self, name):
         for label, pieces in DECODES.items():
             time = attention_seconds(load_backend(name, SETUP), pieces)
-            report(f"{name} decode {label}", time, kv_bytes(pieces))
-        eight_bit = load_backend(name, dataclasses.replace(SETUP, kv_dtype=torch.float8_e4m3fn))
-        time = attention_seconds(eight_bit, pieces := DECODES["64 x 1152"])
-        report(f"{name} decode 64 x 1152, FP8", time, kv_bytes(pieces) / 2)
+            self.line(f"{name} decode {label}", time, kv_bytes(pieces))
         for label, pieces in PREFILLS.items():
             time = attention_seconds(load_backend(name, SETUP), pieces)
-            report(f"{name} prefill {label}", time, operations=attention_operations(pieces))
+            self.line(f"{name} prefill {label}", time, operations=attention_operations(pieces))
+
+    def fp8_attention(self, name):
+        backend = load_backend(name, dataclasses.replace(SETUP, kv_dtype=torch.float8_e4m3fn))
+        time = attention_seconds(backend, pieces := DECODES["64 x 1152"])
+        self.line(f"{name} decode 64 x 1152, FP8", time, kv_bytes(pieces) / 2)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["triton"])
+    report = Report()
+    report.products()
+    for name in sys.argv[1:] or ["triton"]:
+        report.attention(name)
+        report.fp8_attention(name)

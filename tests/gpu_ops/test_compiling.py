@@ -6,8 +6,8 @@ import pytest
 
 KERNELS = {
     "_tiles", "_spans", "_matvec", "_normalize", "_gate", "_rotate_and_store", "_floors", "_draw",
-    "_pick", "_checksums", "_penalize", "_mask", "_multiply", "_sum", "_dual_chunk", "_merge_splits",
-    "_score", "_sparse",
+    "_pick", "_checksums", "_penalize", "_mask", "_multiply", "_sum", "_dual_chunk",
+    "_merge_splits", "_score", "_sparse",
 }  # fmt: skip
 
 
