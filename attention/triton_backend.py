@@ -23,9 +23,10 @@ def tilings(setup: AttentionSetup, rows: int) -> tuple[Tiling, Tiling]:
     spans = Tiling(group, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(group, 32, 2, 3)
     if setup.kv_dtype != setup.dtype:  # decoding takes registers and arithmetic
         spans = Tiling(group, 64, 4, 3)
-    if chip(setup.device).shared_bytes < 224 * 1024 or setup.kv_dtype != setup.dtype:
+    if chip(setup.device).shared_bytes < 224 * 1024:
         return Tiling(max(64, group), 64, 4, 3), spans
-    return Tiling(256, 64, 16, 5) if rows >= MANY_ROWS else Tiling(128, 64, 8, 5), spans
+    stages = 5 if setup.kv_dtype == setup.dtype else 3
+    return Tiling(256, 64, 16, stages) if rows >= MANY_ROWS else Tiling(128, 64, 8, stages), spans
 
 
 class TritonAttention(AttentionBackend):

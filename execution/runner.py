@@ -35,7 +35,7 @@ class Runner:
         device: torch.device,
     ) -> None:
         model, shard, settings = setup.model, setup.shard, setup.settings
-        self.setup, self.device, self._group = setup, device, group
+        self.setup, self.device, self.group = setup, device, group
         self.ops = ops_for(setup.device)
         self._decoder = Decoder(model, shard, weights, self.ops, group)
         self.sampler: Sampler | None = None  # one rank samples, and tells the others of its stage
@@ -97,10 +97,10 @@ class Runner:
         kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
         batch = self.stage(plan, self.graphs.rows_for(kind, tokens))
         if not shard.first_stage:
-            self._group.receive(self._hidden[:tokens])
+            self.group.receive(self._hidden[:tokens])
         self.graphs.run(self.graph_kind, batch.rows, self.run_layers)
         if not shard.last_stage:
-            self._group.send_onward(self._hidden[:tokens])
+            self.group.send_onward(self._hidden[:tokens])
             return None
         if len(plan.sampled) == tokens:
             return self._decoder.logits(self._hidden[:tokens])
@@ -152,7 +152,7 @@ class Runner:
             launch.stuck = sampler.grammars.stuck(slots)
         else:
             tokens = logits.new_empty(len(slots), dtype=torch.int32)
-        self._group.broadcast(tokens)
+        self.group.broadcast(tokens)
         self._inputs.last_sampled[upload(slots.astype(np.int64), self.device)] = tokens
 
     def _score_prompts(self, plan: StepPlan, launch: Launch) -> None:

@@ -1,7 +1,8 @@
 """Made-up steps that load kernels, measure cost and memory, and capture graphs.
 
 They name no blocks, so all their KV goes to the scratch block, and a standby can run them on the
-pool that the active group is using.
+pool that the active group is using. Ranks may differ in GPU and backend, but their collectives
+must pair up, so they first agree on the steps.
 """
 
 from array import array
@@ -48,10 +49,13 @@ def made_up_plan(
 def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
     products = runner.ops.warm_up_rows(runner.setup.model.quantization is not None)
-    for tokens in sorted({1, 2, 40, *products, *runner.attention.warm_up_rows}):
+    own = [*products, *runner.attention.warm_up_rows], runner.setup.device.ampere_or_later
+    sizes, have_triton = zip(*runner.group.exchange("warm-up", own, whole_group=True), strict=True)
+    for tokens in sorted({1, 2, 40}.union(*sizes)):
         runner.launch(made_up_plan(_filling(runner, tokens, decodes=1))).wait()
     runner.launch(made_up_plan([(0, 1)], _LAVISH)).wait()
-    _load_long_context_kernels(runner)
+    if any(have_triton):
+        _load_long_context_kernels(runner)
     logits = torch.zeros(1, runner.setup.model.vocab, device=runner.device)
     runner.ops.mask(logits, logits[0, :1].long(), logits[:, ::32].int())
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
@@ -59,7 +63,7 @@ def load_kernels(runner: Runner) -> None:
 
 def _load_long_context_kernels(runner: Runner) -> None:
     setup, dual = runner.setup, runner.setup.model.dual_chunk
-    if not (dual and setup.device.ampere_or_later):
+    if not dual:
         return
     count = min(128, setup.step_tokens, setup.context)
     start = min(dual.chunk, setup.context - count)
@@ -97,27 +101,33 @@ def measure_cost(runner: Runner) -> StepCost:
 
 
 def capture_graphs(runner: Runner) -> None:
-    setup = runner.setup
-    if not setup.device.is_gpu or setup.settings.enforce_eager:
+    """Those that all of the stage's lanes can have, since a graph pads what they exchange."""
+    if not runner.setup.device.is_gpu or runner.setup.settings.enforce_eager:
         return
+    lanes = runner.group.exchange("graphs", _possible_graphs(runner), whole_group=False)
+    shared = set.intersection(*(set(map(tuple, possible)) for possible in lanes))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for rows, start, count in sorted(shared, reverse=True):
+            runner.stage(made_up_plan([(start, count)]), rows)
+            runner.graphs.capture(runner.graph_kind, rows, runner.run_layers)
+    torch.cuda.synchronize()
+
+
+def _possible_graphs(runner: Runner) -> list[tuple[int, int, int]]:
+    """Each one's rows, then the start and count of a piece that makes a step of its kind."""
+    setup, dual = runner.setup, runner.setup.model.dual_chunk
     limits = {"mixed": setup.step_tokens, "decode": setup.settings.max_num_seqs}
-    # Each graph's size, and a piece that makes a step of its kind.
-    wanted = [
-        (rows, (0, 1 if kind == "decode" else 2))
+    graphs = [
+        (rows, 0, 1 if kind == "decode" else 2)
         for kind in runner.attention.graphs
         for rows in graph_sizes(min(limits[kind], setup.step_tokens))
         if kind == "decode" or rows > 1
     ]
-    dual = setup.model.dual_chunk
     if dual and setup.context > dual.chunk and setup.device.ampere_or_later:
-        sizes = [rows for rows, (_, count) in wanted if count == 1 and rows <= GRAPH_ROWS]
-        wanted += [(rows, (dual.chunk, 1)) for rows in sizes]
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for rows, piece in sorted(wanted, reverse=True):
-            runner.stage(made_up_plan([piece]), rows)
-            runner.graphs.capture(runner.graph_kind, rows, runner.run_layers)
-    torch.cuda.synchronize()
+        sizes = [rows for rows, _, count in graphs if count == 1 and rows <= GRAPH_ROWS]
+        graphs += [(rows, dual.chunk, 1) for rows in sizes]
+    return graphs
 
 
 def _filling(runner: Runner, tokens: int, decodes: int) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """The operations of a step as fused Triton kernels."""
 
+import torch
 from torch import Tensor
 
 from contracts.quantization import BLOCK_INPUTS
@@ -10,13 +11,15 @@ from gpu_ops.kernels.launch import chip
 from gpu_ops.torch_ops import Linear, Norm
 
 # From here on, unpacking the weights for cuBLAS costs less than doing it in every tile.
-_MANY_TOKENS = 2048
+_MANY_TOKENS = 1280
+# From here on, torch's FP8 product is faster, unless a residual has to be added after it.
+_MANY_FP8_TOKENS = 160
 
 
 class TritonOps(CudaOps):
     """Several tokens' 16-bit products go to cuBLAS. One token's are a kernel each, all fused."""
 
-    few_tokens = 2
+    few_tokens = 1
 
     normalize = staticmethod(elementwise.normalize)
     gate = staticmethod(elementwise.gate)
@@ -28,7 +31,7 @@ class TritonOps(CudaOps):
     checksums = staticmethod(checksum.checksums)
 
     def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
-        return (*packed.WARM_UP_ROWS, _MANY_TOKENS) if quantized else ()
+        return (*packed.WARM_UP_ROWS, _MANY_FP8_TOKENS, _MANY_TOKENS) if quantized else ()
 
     def product(
         self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
@@ -42,10 +45,25 @@ class TritonOps(CudaOps):
         in_fp8 &= chip(x.device).multiplies_fp8
         if not in_fp8 and tokens >= _MANY_TOKENS:
             return super().product(x, linear, norm, gated, onto)
-        out = x.new_empty(tokens, len(linear.weight)) if onto is None else onto
+        dtype, scales = x.dtype, None
         if in_fp8:
             x, scales = elementwise.to_fp8(x, norm)
-            packed.multiply(x, linear, out, onto is not None, scales)
+        elif norm:
+            x = self.normalize(x, norm)
+        if scales is not None and onto is None and _suits_torch(x, linear, dtype):
+            weight, by_output = linear.weight.view(x.dtype).T, packing.factors.view(1, -1)
+            out = torch._scaled_mm(
+                x, weight, scales, by_output, linear.bias, out_dtype=dtype, use_fast_accum=True
+            )
         else:
-            packed.multiply(self.normalize(x, norm) if norm else x, linear, out, onto is not None)
+            out = x.new_empty(tokens, len(linear.weight), dtype=dtype) if onto is None else onto
+            packed.multiply(x, linear, out, onto is not None, scales)
         return self.gate(out) if gated else out
+
+
+def _suits_torch(x: Tensor, linear: Linear, dtype: torch.dtype) -> bool:
+    assert linear.packing
+    (tokens, inputs), (outputs, width) = x.shape, linear.weight.shape
+    plain = len(linear.packing.factors) == 1 and width == inputs and outputs % 16 == 0
+    hopper = x.is_cuda and chip(x.device).hopper_or_later
+    return hopper and plain and dtype == torch.bfloat16 and tokens >= _MANY_FP8_TOKENS

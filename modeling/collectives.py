@@ -1,10 +1,11 @@
 """How the ranks of one group exchange activations: NCCL on GPUs, Gloo on CPUs."""
 
+import json
 import os
 import socket
 from collections import deque
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -45,14 +46,25 @@ class Collectives:
         for name, addresses in psutil.net_if_addrs().items():
             if any(entry.address == rendezvous.own_address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_TIMEOUT)
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_TIMEOUT),
+            store=self._store,
             rank=shard.rank,
             world_size=shard.stages * shard.lanes,
             timeout=_TIMEOUT,
         )
         self._stage, _ = dist.new_subgroups(shard.lanes, timeout=_TIMEOUT)
+
+    def exchange(self, topic: str, value: Any, whole_group: bool) -> list[Any]:
+        """Every rank's JSON `value`, or this stage's. Each topic can be used once."""
+        shard = self._shard
+        if shard.stages * shard.lanes == 1:
+            return [value]
+        self._store.set(f"{topic} of {shard.rank}", json.dumps(value))
+        stages = range(shard.stages) if whole_group else [shard.stage]
+        ranks = (stage * shard.lanes + lane for stage in stages for lane in range(shard.lanes))
+        return [json.loads(self._store.get(f"{topic} of {rank}")) for rank in ranks]
 
     def sum(self, partial: torch.Tensor) -> torch.Tensor:
         """Add up the lanes' tensors, in place."""

@@ -1,5 +1,6 @@
 """`stillup serve`: check what is quick to check, deploy, and drain on a signal."""
 
+import asyncio
 import json
 import logging
 import os
@@ -38,7 +39,7 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
             stop.wait()
             _say("Stopping once the open requests finish. Signal again to stop now.")
             _on_stop_signals(signal.default_int_handler)
-            ingress.drain.remote().result()
+            asyncio.run(_drain(ingress))
             serve.delete(application)
         except BaseException:
             if ray_address:
@@ -64,6 +65,10 @@ def _deploy(settings: Settings, application: str, host: str, port: int, shared: 
         messages = [entry.message for entry in status.deployments.values()] if status else []
         text = "\n".join(messages) or str(error)
         raise StartupError(text.rpartition("StartupError: ")[2].strip()) from None
+
+
+async def _drain(ingress: Any) -> None:
+    await ingress.drain.remote()  # in a private Ray, a handle's router runs in the caller's loop
 
 
 def _require_free_port(host: str, port: int) -> None:

@@ -30,7 +30,10 @@ class TritonParts(TorchParts):
         roomy = (
             self._chip.shared_bytes >= 224 * 1024 and setup.dtype.itemsize * setup.head_size <= 256
         )
-        self.sparse_tiling = Tiling(TILE, 64, 8, 7) if roomy else Tiling(TILE, 32, 8, 1)
+        fastest = (
+            Tiling(TILE, 64, 8, 7) if setup.kv_dtype == setup.dtype else Tiling(TILE, 128, 8, 4)
+        )
+        self.sparse_tiling = fastest if roomy else Tiling(TILE, 32, 8, 1)
 
     def prepare(self, batch: AttentionBatch, decodes: np.ndarray) -> None:
         super().prepare(batch, decodes)

@@ -10,7 +10,7 @@ from gpu_ops.cuda import launch
 from gpu_ops.packing import Packing
 from gpu_ops.torch_ops import Linear, Norm
 
-_ROWS, _MOST_THREADS = 8, 256
+_ROWS, _MOST_THREADS = 8, 128
 _ITEM = 32  # inputs
 
 

@@ -4,6 +4,7 @@ The product is computed transposed, weights times tokens, so the weights are the
 tensor cores take from registers, and few tokens waste little of a tile.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -26,30 +27,40 @@ class Tiling(NamedTuple):
     tokens: int
     warps: int
     stages: int
+    resident: int = 2  # programs that a processor runs at once
     splits: int = 1  # of the inputs, where there would be too few programs to fill the GPU
 
 
-# By the most tokens that each is for.
-_TILINGS = {
+# By the most tokens that each is for. These were the fastest on an H100.
+_UNPACKING = {
+    16: Tiling(128, 16, 4, 4),
+    32: Tiling(128, 32, 4, 4),
+    64: Tiling(128, 64, 8, 4),
+    2**31: Tiling(128, 128, 4, 3),
+}
+_IN_FP8 = {
     16: Tiling(64, 16, 4, 5),
     32: Tiling(64, 32, 4, 5),
     64: Tiling(64, 64, 4, 4),
-    256: Tiling(128, 128, 8, 4),
-    2**31: Tiling(128, 256, 8, 3),
+    1024: Tiling(128, 128, 8, 4, resident=1),
+    2**31: Tiling(128, 256, 8, 3, resident=1),
 }
-WARM_UP_ROWS = (3, *(most + 1 for most in list(_TILINGS)[:-1]))
+WARM_UP_ROWS = (2, *(most + 1 for most in list(_IN_FP8)[:-1]))
 
 
-def choose_tiling(x: Tensor, outputs: int, blockwise: bool) -> Tiling:
-    (tokens, inputs), gpu = x.shape, chip(x.device)
-    tiling = next(tiling for most, tiling in _TILINGS.items() if tokens <= most)
+def choose_tiling(x: Tensor, outputs: int, grouped: bool) -> Tiling:
+    (tokens, inputs), gpu, in_fp8 = x.shape, chip(x.device), x.element_size() == 1
+    table = _IN_FP8 if in_fp8 else _UNPACKING
+    tiling = next(tiling for most, tiling in table.items() if tokens <= most)
     if gpu.shared_bytes < 224 * 1024:
         tiling = tiling._replace(tokens=min(tiling.tokens, 64), stages=3)
-    if blockwise:  # a block's products need registers of their own
+    if in_fp8 and grouped:  # a group's products need registers of their own
         tiling = tiling._replace(tokens=min(tiling.tokens, 128))
     programs = triton.cdiv(outputs, tiling.rows) * triton.cdiv(tokens, tiling.tokens)
-    resident = gpu.processors * (2 if tiling.warps == 4 else 1)
-    return tiling._replace(splits=max(1, min(resident // programs, inputs // (4 * BLOCK_INPUTS))))
+    # Past this many, adding up the splits costs more than they save.
+    worthwhile = math.isqrt(inputs // 224)
+    splits = min(gpu.processors * tiling.resident // programs, worthwhile)
+    return tiling._replace(splits=max(1, splits))
 
 
 def multiply(
@@ -63,7 +74,7 @@ def multiply(
     (weight, bias, packing), (tokens, inputs), outputs = linear, x.shape, len(linear.weight)
     assert packing
     factors = packing.factors if packing.codes == "fp8" else packing.factors.view(torch.int32)
-    tiling = tiling or choose_tiling(x, outputs, x_scales is not None and len(factors) > 1)
+    tiling = tiling or choose_tiling(x, outputs, len(factors) > 1)
     view = torch.int16 if packing.codes == "int4" else torch.uint8
     weight = weight.view(view if x_scales is None else x.dtype)
     split = tiling.splits > 1

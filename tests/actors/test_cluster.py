@@ -112,7 +112,7 @@ print(ray.get(user.remote()))
     [
         ("tensor_parallel_size", "triton"),
         ("pipeline_parallel_size", "triton"),
-        ("tensor_parallel_size", "tests.support.one_node_backend:FirstNodeOnly,torch"),
+        ("tensor_parallel_size", "tests.support.unlike_backends:FirstNodeOnly,torch"),
     ],
     ids=["tp", "pp", "two-backends"],
 )

@@ -56,7 +56,7 @@ def main():
     for x in (norm.gain[None], norm.gain.repeat(2, 1)):
         ops.project_gated(x, linear, norm)
         ops.project_onto(x[:, :64].clone(), x, linear)
-    for codes, group, tokens in (("int4", 128, 300), ("int8", 32, 9), ("fp8", 128, 300)):
+    for codes, group, tokens in (("int4", 128, 300), ("int8", 32, 300), ("fp8", 128, 300)):
         linear = random_linear(codes, group, 64, 4096, dtype)
         ops.project(norm.gain.repeat(tokens, 1), linear, norm)
     pool, head_norm = torch.zeros(2, 16, 8, 128, dtype=dtype), Norm(norm.gain[:128], 1e-5)

@@ -16,7 +16,7 @@ from gpu_ops.kernels import packed as tiled
 from gpu_ops.packing import Packing, pack, to_fp8
 from gpu_ops.torch_ops import Linear, Norm, TorchOps
 from gpu_ops.triton_ops import TritonOps
-from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, relative_error
+from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, needs_gpu, relative_error
 
 KINDS = [("int4", 128), ("int4", 32), ("int8", 64), ("fp8", 0), ("fp8", 128)]
 DTYPES = KERNEL_DTYPES[:-1]
@@ -79,7 +79,7 @@ def check(ops, linear, tokens, dtype, tolerance):
 def test_the_cuda_kernels(codes, group, dtype):
     sizes = {1: 9800 if GPU else 1096, 5: 328, 30: 328}
     for tokens, inputs in sizes.items():
-        linear = random_linear(codes, group, 16, inputs, dtype)
+        linear = random_linear(codes, group, 128 if GPU else 16, inputs, dtype)
         check(CudaOps(), linear, tokens, dtype, TOLERANCE[dtype])
 
 
@@ -89,6 +89,14 @@ def test_the_triton_kernels(codes, group, dtype):
     tolerance = 8e-2 if codes == "fp8" and GPU else TOLERANCE[dtype]  # FP8 activations
     for tokens, inputs in {3: 1104, 300 if GPU else 20: 256}.items():
         check(TritonOps(), random_linear(codes, group, 80, inputs, dtype), tokens, dtype, tolerance)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("codes", "group"), KINDS)
+def test_every_tiling(codes, group):
+    linear = random_linear(codes, group, 256, 1024, torch.bfloat16)
+    for tokens in TritonOps().warm_up_rows(quantized=True):
+        check(TritonOps(), linear, tokens, torch.bfloat16, 8e-2 if codes == "fp8" else 2e-2)
 
 
 @pytest.mark.parametrize("group", [0, 128])

@@ -31,6 +31,12 @@ def test_groups_give_the_single_workers_tokens(tmp_path, variant, lanes, stages)
     assert generate_in_group(folder, lanes, stages, PROMPTS, 20, SAMPLINGS) == expected
 
 
+def test_ranks_whose_backends_warm_up_differently(tiny):
+    backend = {"attention_backend": "tests.support.unlike_backends:WarmsUpByRank"}
+    expected = LocalEngine(tiny).generate(PROMPTS, 3, SAMPLINGS)
+    assert generate_in_group(tiny, 2, 1, PROMPTS, 3, SAMPLINGS, **backend) == expected
+
+
 @pytest.mark.parametrize("lanes", [2, 3])
 def test_smollm2_with_nine_heads_and_three_kv_heads(smollm2, lanes):
     expected = [models.reference_answer(smollm2, prompt, 6) for prompt in PROMPTS[:2]]

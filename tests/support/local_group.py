@@ -8,7 +8,7 @@ from contracts.engine import Capacity
 from contracts.requests import Submission
 from contracts.settings import parse_settings
 from contracts.steps import StepCost
-from execution.budget import plan_ranks
+from execution.budget import backends_for, plan_ranks
 from execution.devices import describe_device
 from execution.rank import Rank
 from execution.store import RankStore
@@ -26,7 +26,7 @@ def run_rank(setup, port, pipe):
     store = RankStore(setup)
     store.load_weights()
     meeting = Rendezvous(LOOPBACK, port, LOOPBACK)
-    rank = Rank(setup, store.weights.handle, ["torch"], setup.settings.ranks, meeting)
+    rank = Rank(setup, store.weights.handle, backends_for(setup), setup.settings.ranks, meeting)
     rank.warm_up(store.allocate_pools(Capacity(BLOCKS, 0)))
     while True:
         pipe.send(rank.runner.launch(pipe.recv()).wait())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -23,8 +24,11 @@ FAULTY = "benchmarks.faulty_backend:FaultyTorch"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One below the system's own range, where Ray's many listeners can't take it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(7000, 9999)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_for(condition, seconds=120, pause=0.05):

@@ -1,5 +1,8 @@
 import os
 
+import torch.distributed
+
+from attention.torch_backend import TorchAttention
 from attention.triton_backend import TritonAttention
 
 
@@ -10,3 +13,9 @@ class FirstNodeOnly(TritonAttention):
         if not os.environ["TEST_NODE"].endswith("node-1"):
             raise ImportError("not on this node")
         super().__init__(setup)
+
+
+class WarmsUpByRank(TorchAttention):
+    @property
+    def warm_up_rows(self):
+        return (5 + torch.distributed.get_rank(),)
