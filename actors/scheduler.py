@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import pickle
 import time
 from array import array
 from collections import deque
@@ -79,9 +80,10 @@ class Scheduler(Actor):
             self._send(self._planner.cancel(request_id))
         self._work_arrived.set()
 
-    async def collect(self, received: int) -> tuple[int, list[Progress], int]:
+    async def collect(self, received: int) -> tuple[int, list[tuple[Any, ...]], int]:
         """Wait for progress. It is kept until a later call says that it was `received`.
 
+        It goes as a column for each field, since Ray is slow to serialize many small objects.
         The count of preemptions comes along, so that it outlives this scheduler.
         """
         del self._outbox[: received - self._delivered]
@@ -89,7 +91,8 @@ class Scheduler(Actor):
         if not self._outbox:
             self._outbox_filled.clear()
             await self._outbox_filled.wait()
-        return received + len(self._outbox), self._outbox[:], self._planner.roster.preemptions
+        columns = list(zip(*self._outbox, strict=True))
+        return received + len(self._outbox), columns, self._planner.roster.preemptions
 
     async def load(self) -> Load:
         roster = self._planner.roster
@@ -176,7 +179,7 @@ class Scheduler(Actor):
 
     def _dispatch(self) -> None:
         while self._has_room() and (steps := self._plan_call()):
-            plans = [step.plan for step in steps]
+            plans = pickle.dumps([step.plan for step in steps])  # once, not for each worker
             replies = [asyncio.wrap_future(w.step.remote(plans).future()) for w in self._workers]
             self._calls.append(_Call(sum(step.seconds for step in steps), replies))
 

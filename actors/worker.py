@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import gc
 import os
+import pickle
 import signal
 import sys
 from array import array
@@ -15,7 +16,7 @@ from contracts.engine import RankSetup
 from contracts.faults import Fault
 from contracts.hardware import Pools, RegionHandle
 from contracts.requests import Vocabulary
-from contracts.steps import StepCost, StepPlan, StepResult
+from contracts.steps import StepCost, StepResult
 from execution.budget import Footprint
 
 if TYPE_CHECKING:
@@ -95,5 +96,5 @@ class Worker(Actor):
         if sampler := self._rank.runner.sampler:
             await off_loop(lambda: sampler.grammars.compile(texts), self._compiler)
 
-    async def step(self, plans: list[StepPlan]) -> list[StepResult] | Fault:
-        return await asyncio.wrap_future(self._launcher.submit(plans))
+    async def step(self, pickled_plans: bytes) -> list[StepResult] | Fault:
+        return await asyncio.wrap_future(self._launcher.submit(pickle.loads(pickled_plans)))

@@ -1,22 +1,24 @@
 """How many steps a second the real scheduler sustains when its workers answer at once.
 
-python -m benchmarks.scheduler_rate [--workers 1,8,16] [--steps 1]
+python -m benchmarks.scheduler_rate [--workers 1,8,16] [--steps 1,8]
 """
 
 import argparse
 import asyncio
+import itertools
+import pickle
 import time
 from array import array
 
+from contracts.steps import StepCost, StepResult
 from serve_app.cluster import connected
 
 REQUESTS, SECONDS = 256, 3
 
 
 class InstantWorker:
-    async def step(self, plans):
-        from contracts.steps import StepResult
-
+    async def step(self, pickled_plans):
+        plans = pickle.loads(pickled_plans)
         return [
             StepResult(plan.epoch, plan.sequence, [7] * len(plan.sampled), 1e-4) for plan in plans
         ]
@@ -28,7 +30,6 @@ async def steps_a_second(workers, steps):
     from contracts.engine import Capacity
     from contracts.requests import Submission
     from contracts.settings import Settings
-    from contracts.steps import StepCost
 
     settings = Settings(model="none", tensor_parallel_size=len(workers), num_scheduler_steps=steps)
     scheduler = spawn(Scheduler, settings)
@@ -45,20 +46,24 @@ async def steps_a_second(workers, steps):
     return rate
 
 
-async def main(counts, steps):
+async def main(counts, plans_a_call):
     from actors.child import spawn
 
     workers = [spawn(InstantWorker) for _ in range(max(counts))]
-    await asyncio.gather(*(worker.step.remote([]) for worker in workers))
-    for count in counts:
+    await asyncio.gather(*(worker.step.remote(pickle.dumps([])) for worker in workers))
+    for steps, count in itertools.product(plans_a_call, counts):
         rate = await steps_a_second(workers[:count], steps)
         print(f"{count:2} workers, {steps} plans a call: {rate:.0f} steps/s", flush=True)
 
 
+def numbers(text):
+    return [int(word) for word in text.split(",")]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", default="1,8,16")
-    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--workers", type=numbers, default="1,8,16")
+    parser.add_argument("--steps", type=numbers, default="1,8")
     args = parser.parse_args()
     with connected(None, ranks=1):
-        asyncio.run(main([int(count) for count in args.workers.split(",")], args.steps))
+        asyncio.run(main(args.workers, args.steps))

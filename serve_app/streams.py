@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -130,14 +130,14 @@ class Streams:
         received, counted, clock = 0, 0, asyncio.get_running_loop().time
         with contextlib.suppress(RayError):
             while True:
-                received, batch, preemptions = await scheduler.collect.remote(received)
-                self._deliver(batch, clock())
+                received, columns, preemptions = await scheduler.collect.remote(received)
+                self._deliver(map(Progress._make, zip(*columns, strict=True)), clock())
                 self.preemptions += preemptions - counted
                 self._metrics.preemptions.inc(preemptions - counted)
                 counted = preemptions
                 self._on_progress()
 
-    def _deliver(self, batch: list[Progress], now: float) -> None:
+    def _deliver(self, batch: Iterable[Progress], now: float) -> None:
         interval, metrics, tokens = len(self._open) / _EVENTS_PER_SECOND, self._metrics, 0
         for progress in batch:
             stream = self._open.get(progress.id)
