@@ -4,15 +4,16 @@ import asyncio
 import gc
 import importlib
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import TypeVar
 
-import psutil
 import ray
 
+from actors.fencing import start_ticks
 from contracts.errors import StartupError
 from contracts.status import Process
 
@@ -34,10 +35,14 @@ class Actor:
         """Slow on purpose: with a call always open, the parent hears of a death at once."""
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
+    async def gpu(self) -> str | None:
+        """The one that Ray gave it, as its node numbers it. This needs no working CUDA."""
+        return next((f"cuda:{number}" for number in ray.get_gpu_ids()), None)
+
 
 def this_process() -> Process:
-    process, node_id = psutil.Process(), ray.get_runtime_context().get_node_id()
-    return Process(node_id, ray.util.get_node_ip_address(), process.pid, process.create_time())
+    pid, node_id = os.getpid(), ray.get_runtime_context().get_node_id()
+    return Process(node_id, ray.util.get_node_ip_address(), pid, start_ticks(pid))
 
 
 def configure_logging() -> None:

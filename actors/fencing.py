@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -19,10 +20,9 @@ _DUMP_SECONDS = 0.03
 async def fence(target: Process, dump_stacks: bool = False) -> State:
     """Kill `target` and see it exit. Raises `TimeoutError` if it doesn't."""
     state: State = "dead"
-    with contextlib.suppress(psutil.NoSuchProcess):
+    with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
         process = psutil.Process(target.pid)
-        # Start times are derived from the boot time, which moves when the clock is set.
-        if abs(process.create_time() - target.started) > 2:
+        if start_ticks(target.pid) != target.started:
             return state
         if process.memory_info().vms:  # none once its memory is being torn down
             state = "stopped" if process.status() == psutil.STATUS_STOPPED else "running"
@@ -37,6 +37,11 @@ async def fence(target: Process, dump_stacks: bool = False) -> State:
                 raise TimeoutError(f"process {target.pid} is still there after SIGKILL")
             await asyncio.sleep(0.002)
     return state
+
+
+def start_ticks(pid: int) -> int:
+    """Since boot. psutil's start time moves when the clock is set."""
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
 
 
 def _has_threads(process: psutil.Process) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from actors.child import Child, abandon, guarded, spawn
+from actors.child import Child, Down, abandon, guarded, spawn, within
 from actors.fencing import State
 from actors.memory import Memory
 from actors.worker import Worker
@@ -15,6 +15,10 @@ from contracts.faults import Fault, FaultKind
 from contracts.status import ActorStatus
 from contracts.steps import StepCost
 from execution.budget import Footprint
+
+# Heartbeats go on while a worker waits for a wedged GPU, or for a peer that never joins.
+_VERIFY_SECONDS = 120.0
+_START_SECONDS = 1800.0  # well past any compilation
 
 # How faulthandler's dump begins after each fatal signal.
 _CRASHES = {
@@ -66,7 +70,9 @@ class Group:
     async def verify(self, sealed_blocks: array) -> tuple[list[int], bool]:
         """The ranks whose weights are damaged, and whether all KV is intact."""
         sums = self._memory.weight_sums
-        checks = await self._on_each(lambda w, rank: w.call("verify", sums[rank], sealed_blocks))
+        checks = await self._on_each(
+            lambda worker, rank: worker.call("verify", sums[rank], sealed_blocks), _VERIFY_SECONDS
+        )
         damaged = [rank for rank, (weights_intact, _) in enumerate(checks) if not weights_intact]
         return damaged, all(kv_intact for _, kv_intact in checks)
 
@@ -124,9 +130,17 @@ class Group:
         for worker in self.workers:
             worker.patience = max(3.0, self._memory.ranks[0].settings.step_floor)
 
-    async def _on_each(self, work: Callable[[Child, int], Awaitable[Any]]) -> list[Any]:
+    async def _on_each(
+        self, work: Callable[[Child, int], Awaitable[Any]], seconds: float = _START_SECONDS
+    ) -> list[Any]:
         calls = asyncio.gather(*(work(worker, rank) for rank, worker in enumerate(self.workers)))
-        return await guarded(calls, self.workers)
+        try:
+            if await guarded(within([calls], seconds), self.workers):
+                return calls.result()
+        finally:
+            abandon(calls)
+        cause = f"the new workers were not ready within {seconds:g} s"
+        raise Down(self.workers[0].role, None, Fault(FaultKind.DEADLINE, cause))
 
 
 def _diagnose(fault: Fault, names: list[str], findings: list[tuple[State, str]]) -> Fault:

@@ -49,8 +49,8 @@ class KVManager(Actor):
         """Returns the weights' checksum."""
         return await off_loop(self._store.load_weights)
 
-    async def allocate_pools(self, capacity: Capacity) -> Pools:
-        return await off_loop(lambda: self._store.allocate_pools(capacity))
+    async def allocate_pools(self, capacity: Capacity, ranks_on_node: int) -> Pools:
+        return await off_loop(lambda: self._store.allocate_pools(capacity, ranks_on_node))
 
     async def adopt(self, worker: Process, last_words: str) -> None:
         """Hold open the file that `worker` dumps its stacks to, so that it outlives the worker."""

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from actors.base import log
 from actors.child import Child, call_all, spawn
 from actors.kv_manager import KVManager
 from actors.placement import Placement
 from contracts.engine import Capacity, RankSetup
+from contracts.errors import StartupError
 from contracts.hardware import GIB, Pools, RegionHandle
 from contracts.model import ModelSpec
 from contracts.requests import Vocabulary
@@ -33,12 +35,15 @@ class Memory:
         self.weight_sums: list[int] = []
         self.free_bytes: list[int] = []  # with the weights allocated, and no worker yet
         self.pools: list[Pools] = []
+        self.refusing_rank: int | None = None  # whose device wouldn't open or allocate
+        self._gpus: list[str | None] = [None] * placement.ranks
 
     async def open(
         self, settings: Settings, model: Awaitable[ModelSpec], predecessors: list[Process]
     ) -> None:
         """Plan the ranks and allocate their weights, which workers can map before they load."""
-        devices = await call_all(self.managers, "open", settings.device, predecessors)
+        self._gpus = await call_all(self.managers, "gpu")
+        devices = await self._on_devices("open", lambda rank: (settings.device, predecessors))
         self.ranks = plan_ranks(settings, await model, devices)
         self.ladder = BackendLadder([backends_for(rank) for rank in self.ranks])
         for rank, (backend, *_) in zip(self.ranks, self.ladder.candidates, strict=True):
@@ -47,8 +52,7 @@ class Memory:
                 f"{weight_bytes(rank) / GIB:.2f} GiB of {rank.weight_kind} weights; "
                 f"{backend} attention."
             )
-        pairs = zip(self.managers, self.ranks, strict=True)
-        allocated = await asyncio.gather(*(m.call("allocate_weights", r) for m, r in pairs))
+        allocated = await self._on_devices("allocate_weights", lambda rank: (self.ranks[rank],))
         self.weights, self.free_bytes = map(list, zip(*allocated, strict=True))
 
     async def load_weights(self) -> None:
@@ -60,7 +64,9 @@ class Memory:
         self.weight_sums[rank] = await self.managers[rank].call("load_weights")
 
     async def allocate_pools(self, capacity: Capacity) -> None:
-        self.pools = await call_all(self.managers, "allocate_pools", capacity)
+        self.pools = await self._on_devices(
+            "allocate_pools", lambda rank: (capacity, self.ranks_beside(rank))
+        )
         first = self.ranks[0]
         for manager in self.managers:
             manager.patience = first.settings.patience
@@ -73,10 +79,8 @@ class Memory:
 
     def gpu_of(self, rank: int) -> tuple[str, str] | None:
         """Its node's id and its label, if the rank got as far as having a GPU."""
-        process = self.managers[rank].process
-        if process and self.ranks and self.ranks[rank].device.is_gpu:
-            return process.node_id, self.ranks[rank].device.label
-        return None
+        process, label = self.managers[rank].process, self._gpus[rank]
+        return (process.node_id, label) if process and label else None
 
     def ranks_beside(self, rank: int) -> int:
         """How many ranks share this one's node, itself included."""
@@ -98,3 +102,13 @@ class Memory:
             for child, setup in zip(children, self.ranks, strict=False)
             if child.process
         ]
+
+    async def _on_devices(self, method: str, args: Callable[[int], tuple[Any, ...]]) -> list[Any]:
+        async def call(rank: int) -> Any:
+            try:
+                return await self.managers[rank].call(method, *args(rank))
+            except StartupError:
+                self.refusing_rank = rank
+                raise
+
+        return await asyncio.gather(*map(call, range(len(self.managers))))

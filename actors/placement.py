@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from actors.base import log
+from actors.base import Actor, log
 from actors.child import abandon, spawn, within
 from contracts.errors import StartupError
 from contracts.settings import Settings
@@ -108,11 +108,6 @@ def _node_size(resource: str, default: int) -> int:
     return int(max(sizes, default=0)) or default
 
 
-class _Holder:
-    def gpu(self) -> str:
-        return f"cuda:{ray.get_gpu_ids()[0]}"
-
-
 async def quarantine(node_id: str, label: str) -> Any:
     """An actor that keeps a free GPU from being used while its handle lives, or None.
 
@@ -122,7 +117,7 @@ async def quarantine(node_id: str, label: str) -> Any:
     on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
     try:
         while True:
-            others.append(spawn(_Holder, num_gpus=1, scheduling_strategy=on_node))
+            others.append(spawn(Actor, num_gpus=1, scheduling_strategy=on_node))
             answer = asyncio.ensure_future(others[-1].gpu.remote())
             if not await within([answer], _REMINDER_SECONDS) or answer.exception():
                 abandon(answer)

@@ -160,7 +160,7 @@ class Supervisor(Actor):
         self._publish(phase="swapping", reason=down.fault.cause)
         never_served = self._swap is not None
         fault = await self._active.fence(down.fault, diagnose=down.role != "scheduler")
-        self._failed_starts += never_served and fault.kind is FaultKind.ERROR
+        self._failed_starts += never_served and fault.kind is not FaultKind.OUTSIDE
         if self._failed_starts >= START_ATTEMPTS:
             raise Down(down.role, down.rank, fault)
         self._swap = self._journal.record(fault, "swapping the group"), []
@@ -212,7 +212,7 @@ class Supervisor(Actor):
         self._swap, self._kv_lost = None, True
         self._journal.record(fault, "rebuilding the KV managers and workers")
         hopeless = self._failed_starts >= START_ATTEMPTS
-        rank = error.rank if isinstance(error, Down) else None
+        rank = error.rank if isinstance(error, Down) else memory.refusing_rank
         self._publish(
             phase="failed" if hopeless else "rebuilding",
             reason=fault.cause,

@@ -27,6 +27,10 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
 def _dtype(value: Any) -> Any:
     return _DTYPE_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
@@ -143,7 +147,8 @@ class Settings(BaseModel):
     """Requests that may wait beyond `max_num_seqs`. More get a 429."""
 
     api_key: Annotated[
-        list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(_listed)
+        list[Annotated[SecretStr, Field(min_length=1), BeforeValidator(_stripped)]],
+        BeforeValidator(_listed),
     ] = []
     """Keys, one of which each request must bring. Default: `STILLUP_API_KEY` or `VLLM_API_KEY`."""
     allowed_origins: Annotated[list[str], BeforeValidator(_origins)] = ["*"]

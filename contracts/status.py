@@ -11,7 +11,7 @@ class Process:
     node_id: str
     node: str  # its address
     pid: int
-    started: float  # tells it from a later process with the same pid
+    started: int  # tells it from a later process with the same pid
 
 
 @dataclass(frozen=True, slots=True)

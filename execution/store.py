@@ -38,14 +38,15 @@ class RankStore:
         torch.cuda.empty_cache()
         return checksum
 
-    def allocate_pools(self, capacity: Capacity) -> Pools:
+    def allocate_pools(self, capacity: Capacity, ranks_on_node: int = 1) -> Pools:
         layout, host = pool_layout(self._setup), None
         if capacity.host_blocks:
             tier = layout.host_tensor(capacity.host_blocks)
-            if self._setup.device.is_gpu and tier.nbytes > (free := virtual_memory().available):
+            free = virtual_memory().available
+            if self._setup.device.is_gpu and tier.nbytes * ranks_on_node > free:
                 raise StartupError(
-                    f"swap_space is {tier.nbytes / GIB:.1f} GiB for each GPU, but this node has "
-                    f"{free / GIB:.1f} GiB of memory free. Lower it."
+                    f"swap_space is {tier.nbytes / GIB:.1f} GiB for each of {ranks_on_node} GPUs, "
+                    f"but their node has {free / GIB:.1f} GiB of memory free. Lower it."
                 )
             host = Region.allocate({"blocks": tier}, torch.device("cpu")).handle
         return Pools(Region.allocate(layout.tensors(capacity.blocks), self._device).handle, host)

@@ -67,8 +67,8 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def available_after_sharing(self, blocks: Iterable[int]) -> int:
-        return self.available - sum(block in self._idle for block in blocks)
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._idle for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:

@@ -17,6 +17,8 @@ from modeling.quantization import describe_quantization
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 # Not *.safetensors: Mistral's repositories hold a second copy of the weights in their own format.
 _WEIGHT_FILES = ["model*.safetensors", "gptq_model*.safetensors"]
+_ROPE_BLOCKS = ("rope_scaling", "rope_parameters")
+_ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 _OLDER_QUANTIZATION_FILES = {"quantize_config": "gptq", "quant_config": "awq"}
 
 
@@ -45,7 +47,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(settings: Settings) -> dict[str, Any]:
     """`config.json` with the user's overrides. Quick: it imports no transformers."""
-    config = read_json(model_folder(settings) / "config.json") | settings.hf_overrides
+    config = _overridden(read_json(model_folder(settings) / "config.json"), settings.hf_overrides)
     architectures.require_supported(config.get("architectures"))
     return config
 
@@ -75,6 +77,23 @@ def read_model_spec(settings: Settings) -> ModelSpec:
     return model
 
 
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has two spellings. An override in either wins, and keeps the model's own base."""
+    merged = config | overrides
+    if overrides.keys().isdisjoint(_ROPE_BLOCKS + _ROPE_BASICS):
+        return merged
+    old, new = (
+        d.get("rope_scaling") or d.get("rope_parameters") or {} for d in (config, overrides)
+    )
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        raise StartupError(f"{' and '.join(_ROPE_BLOCKS)} must be JSON objects.")
+    scaling = old if overrides.keys().isdisjoint(_ROPE_BLOCKS) else new
+    sources = config | old | new | overrides
+    basics = {name: sources[name] for name in _ROPE_BASICS if name in sources}
+    merged.pop("rope_scaling", None)
+    return merged | basics | {"rope_parameters": scaling | basics}
+
+
 def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -90,6 +109,9 @@ def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[st
             snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns)
         )
     except Exception as error:  # the hub's and its HTTP library's
+        # Offline, a cache that another program filled may lack files that aren't needed.
+        if cached := getattr(error, "snapshot_path", None):
+            return Path(cached)
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"{missing}, and the hub didn't provide it: {reason} "

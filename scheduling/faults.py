@@ -66,11 +66,13 @@ class FaultPolicy:
             self._set_budget(max(SMALLEST_BUDGET, tokens // 2), now)
         if kind is FaultKind.DEADLINE and seats:
             self.misses += 1
+        for seat in seats:
+            # After its KV is dropped, a request is at other work than it was struck for.
+            if not seat.request.strikes or seat.planned <= seat.request.struck.start:
+                seat.request.strikes, seat.request.struck = 0, range(seat.computed, seat.planned)
         if len(seats) == 1 and is_suspect(seats[0].request) and not too_large:
             return self._judge_alone(seats[0].request, backend)
         for seat in seats:
-            if not seat.request.strikes:
-                seat.request.trial_end = seat.planned
             seat.request.strikes += 1
             self.on_trial.add(seat.request)
         return Verdict(suspects=sum(is_suspect(seat.request) for seat in seats), shrunk=too_large)
@@ -80,7 +82,7 @@ class FaultPolicy:
         self._last_faulted_alone &= not after_commit
         for request in list(self.on_trial):
             if not is_open(request) or (
-                request.seat and request.seat.computed >= request.trial_end
+                request.seat and request.seat.computed >= request.struck.stop
             ):
                 request.strikes = 0
                 self.on_trial.remove(request)

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from contracts.faults import FaultKind
 from contracts.requests import Finish, Progress, Score
 from contracts.settings import Settings
-from contracts.steps import LAST_SAMPLED, StepPlan, StepResult
+from contracts.steps import LAST_SAMPLED, StepCost, StepPlan, StepResult
 from kv.blocks import BlockPool
 from scheduling.faults import Backend, FaultPolicy, Verdict, is_suspect
 from scheduling.request import Request, Seat
@@ -112,13 +112,16 @@ class Planner:
 
     def long_prompts(self) -> list[Seat]:
         """Those under way that take many steps, and so take turns with all other prompts."""
-        longest = self._longest_short_prompt()
-        seats = self.roster.running.values()
-        return [s for s in seats if len(s.request.tokens) > max(longest, s.computed + 1)]
+        return [seat for seat in self.roster.running.values() if seat.is_long_prefill]
 
-    def _longest_short_prompt(self) -> int:
-        in_time = max(self.clock.tokens_within(STEP_SECONDS, 0), _SMALLEST_CHUNK)
-        return _LONG_STEPS * min(in_time, self._settings.max_num_batched_tokens)
+    def _is_long(self, seat: Seat) -> bool:
+        """By the work that it had left when seated, or after the last fault."""
+        if seat.is_long is None:
+            count = seat.unplanned
+            seconds = self.clock.predict(count, StepCost.pairs(seat.planned, count))
+            by_time = min(seconds / STEP_SECONDS, count / _SMALLEST_CHUNK)
+            seat.is_long = max(by_time, count / self._settings.max_num_batched_tokens) > _LONG_STEPS
+        return seat.is_long
 
     def _learn(self, step: Step, seconds: float) -> None:
         tokens = len(step.plan.tokens)
@@ -169,13 +172,13 @@ class Planner:
             # Decodes leave the matrix units idle, so prompts come nearly free in small pieces.
             share = max(MIXED_TOKENS, len(step.seats) * 2, self._backlog() // BACKLOG_STEPS)
             budget = min(budget, -(-share // MIXED_TOKENS) * MIXED_TOKENS)
-        longest, taken = self._longest_short_prompt(), len(step.seats)
+        taken = len(step.seats)
         seats, remanded = self.roster.running.values(), self.policy.remanded
         prompts = [seat for seat in seats if seat.unplanned > 1 and seat.request is not remanded]
-        long = [seat for seat in prompts if len(seat.request.tokens) > longest]
+        long = [seat for seat in prompts if self._is_long(seat)]
         if not (long and self._long_prompts_turn):
             for seat in chain(prompts, iter(lambda: self._admit(step, budget, now), None)):
-                if len(seat.request.tokens) > longest:
+                if self._is_long(seat):
                     long += [seat] * (seat not in long)
                 elif not self._plan_chunk(step, seat, budget):
                     break
@@ -186,7 +189,10 @@ class Planner:
                     break
 
     def _admit(self, step: Step, budget: int, now: float) -> Seat | None:
-        newcomer = self.roster.admit(now) if len(step.plan.tokens) < budget else None
+        if len(step.plan.tokens) >= budget:
+            return None
+        in_a_step = self.clock.tokens_within(STEP_SECONDS, 0)
+        newcomer = self.roster.admit(now, min(in_a_step, self._settings.max_num_batched_tokens))
         return None if newcomer and is_suspect(newcomer.request) else newcomer
 
     def _backlog(self) -> int:

@@ -18,9 +18,10 @@ class Request:
         self.opening: Opening | None = None  # from its first admission on
         # A running request, and the position up to which it is computing this one's prefix.
         self.awaited: tuple[Seat, int] | None = None
-        # Faults that found it in flight. They are forgiven once it computes up to `trial_end`.
+        self.needed_blocks = 0  # to be seated, when it last didn't fit
+        # Faults that found it in flight, at these positions. It is forgiven once it gets past them.
         self.strikes = 0
-        self.trial_end = 0
+        self.struck = range(0)
 
     @property
     def is_scoring(self) -> bool:
@@ -51,12 +52,17 @@ class Seat:
     computed: int  # tokens whose KV is committed
     planned: int  # the same, once the steps in flight commit
     announced: int = 0  # blocks that the workers know of
+    is_long: bool | None = None  # whether its prompt takes many steps; None until that is judged
     sparse_cost: float = 2.0  # of its sparse attention over dense, as its last chunks have shown
 
     @property
     def is_sparse(self) -> bool:
         submission = self.request.submission
         return submission.sparse and self.planned < len(submission.prompt) - 1
+
+    @property
+    def is_long_prefill(self) -> bool:
+        return bool(self.is_long) and self.computed + 1 < len(self.request.tokens)
 
     @property
     def unplanned(self) -> int:

@@ -39,24 +39,33 @@ class Roster:
             self._vacate(seat)
         self.waiting.pop(request_id, None)
 
-    def admit(self, now: float) -> Seat | None:
-        """Seat the first in line, if it fits. Only those who await a prefix are passed."""
-        size = self._block_size
+    def admit(self, now: float, few_tokens: int) -> Seat | None:
+        """Seat the first in line, if it fits. Those who await a prefix are passed.
+
+        Long prefills hold their blocks for minutes. Until they end, a request with `few_tokens`
+        may also pass one that doesn't fit.
+        """
+        size, passing = self._block_size, False
         for request in islice(self.waiting.values(), _MOST_PASSED if self._free_slots else 0):
-            if request.awaits_prefix:
+            if request.awaits_prefix or (passing and len(request.tokens) > few_tokens):
                 continue
-            reusable = request.reusable_tokens // size if self._caches(request) else 0
-            blocks = self.pool.match(request.hashes.between(0, reusable))
-            request.awaited = self._coming(request, range(len(blocks), reusable))
-            if request.awaited:
-                continue
-            missing = -(-len(request.tokens) // size) - len(blocks)
-            # A spare block for each running request, or the newcomer would soon be preempted.
-            fits = self.pool.available_after_sharing(blocks) >= missing + len(self.running)
-            if not fits:
+            if self._fits(request):
+                reusable = request.reusable_tokens // size if self._caches(request) else 0
+                blocks = self.pool.match(request.hashes.between(0, reusable))
+                is_brief = len(request.tokens) - len(blocks) * size <= few_tokens
+                request.awaited = self._coming(request, range(len(blocks), reusable), is_brief)
+                if request.awaited:
+                    continue
+                missing = -(-len(request.tokens) // size) - len(blocks)
+                request.needed_blocks = missing + self.pool.count_idle(blocks)
+                if self._fits(request):
+                    on_host = self.pool.host.match(request.hashes.between(len(blocks), reusable))
+                    seat = self._seat(request, blocks, on_host, missing, now)
+                    seat.is_long = False if passing else None
+                    return seat
+            passing = passing or any(seat.is_long_prefill for seat in self.running.values())
+            if not passing:
                 return None
-            on_host = self.pool.host.match(request.hashes.between(len(blocks), reusable))
-            return self._seat(request, blocks, on_host, missing, now)
         return None
 
     def grow(self, seat: Seat) -> bool:
@@ -98,19 +107,25 @@ class Roster:
             self.pool.forget()
         for seat in self.running.values():
             seat.planned = seat.computed = seat.computed - seat.computed % self._block_size
-            seat.announced = 0
+            seat.announced, seat.is_long = 0, None
 
     def _caches(self, request: Request) -> bool:
         # With prefix caching off, each request has a salt of its own, so only it finds its blocks.
         return self._prefix_caching or request.submission.has_siblings or self.pool.host.size > 0
 
-    def _coming(self, request: Request, wanted: range) -> tuple[Seat, int] | None:
+    def _fits(self, request: Request) -> bool:
+        # A spare block for each running request, or the newcomer would soon be preempted.
+        return self.pool.available >= request.needed_blocks + len(self.running)
+
+    def _coming(self, request: Request, wanted: range, is_brief: bool) -> tuple[Seat, int] | None:
         """Who is about to cache enough of these blocks of `request`, and up to what position."""
         size, enough = self._block_size, 1 if request.submission.has_siblings else _WORTH_WAITING
         if len(wanted) < enough:
             return None
         index, ours = wanted[enough - 1], request.hashes
         for seat in self.running.values():
+            if is_brief and seat.is_long:
+                continue  # its turn may be minutes away
             known, theirs = len(seat.request.tokens), seat.request.hashes
             if seat.computed < (index + 1) * size <= known and theirs[index] == ours[index]:
                 both = range(min(wanted.stop, known // size))
@@ -121,6 +136,7 @@ class Roster:
     def _seat(
         self, request: Request, cached: list[int], on_host: list[bytes], missing: int, now: float
     ) -> Seat:
+        request.needed_blocks = 0
         self.pool.share(cached)
         places = self.pool.host.hold(on_host)
         new = [self.pool.allocate() for _ in range(missing)]

@@ -151,7 +151,9 @@ class ToolCall(Fields):
 class Message(Fields):
     model_config = ConfigDict(extra="allow")  # templates may read `name` and the like
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal[
+        "system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"
+    ]
     content: str = ""
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
 

@@ -47,6 +47,8 @@ def connected(address: str | None, ranks: int) -> Iterator[None]:
             _join(address)
         else:
             _start_private(Path(private_home), ranks)
+        # It is for the actors. This process has no event loop for its own router to share.
+        os.environ.pop("RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP", None)
         import ray
 
         try:

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = range(4, 8)  # one of these starts on a whole character
 
 
 class Detokenizer:
@@ -25,9 +25,9 @@ class Detokenizer:
         """
         self._codec, self._stops, self._keep_stop = codec, stops, keep_stop
         self._skip_special, self._markers = skip_special_tokens, markers
-        context = list(preceding[-_CONTEXT_TOKENS:])
-        whole = not codec.decode(context, skip_special_tokens).endswith(_BROKEN)
-        self._stream = DecodeStream(context if whole else [], skip_special_tokens)
+        contexts = (list(preceding[-count:]) for count in _CONTEXT_TOKENS)
+        whole = (c for c in contexts if not codec.decode(c, skip_special_tokens).endswith(_BROKEN))
+        self._stream = DecodeStream(next(whole, []), skip_special_tokens)
         self._undecoded: list[int] = []
         self._held = ""
         self.stopped_by: str | None = None

@@ -13,6 +13,7 @@ from contracts.settings import Settings, explain_unknown, setting_name
 from contracts.vllm_flags import WITHOUT_EFFECT
 
 _SHORT = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "quantization": "-q"}
+_SHORT |= {"compilation_config": "-O"}
 _SWITCHES = {name for name, field in Settings.model_fields.items() if field.annotation is bool}
 _SWITCHES |= {name for name, takes_value in WITHOUT_EFFECT.items() if not takes_value}
 
@@ -77,7 +78,7 @@ def _normalized(words: Sequence[str]) -> list[str]:
     normal: list[str] = []
     for word in words:
         flag, equals, value = word.partition("=")
-        after_switch = normal and normal[-1][:2] == "--" and setting_name(normal[-1]) in _SWITCHES
+        after_switch = normal and normal[-1][:2] == "--" and _is_switch(normal[-1])
         if after_switch and word.lower() in ("true", "false"):
             flag, equals, value = normal.pop(), "=", word
         if not flag.startswith("--"):
@@ -85,10 +86,11 @@ def _normalized(words: Sequence[str]) -> list[str]:
             continue
         name = setting_name(flag)
         flag = "--" + name.replace("_", "-")
-        if equals and name in _SWITCHES:
+        if equals and _is_switch(name):
             if value.lower() not in ("true", "false"):
                 raise StartupError(f"{flag} takes true or false, not {value}.")
-            normal.append(flag if value.lower() == "true" else f"--no-{flag[2:]}")
+            opposite = f"--{flag[5:]}" if name.startswith("no_") else f"--no-{flag[2:]}"
+            normal.append(flag if value.lower() == "true" else opposite)
         else:
             normal.append(flag + equals + value)
     return normal
@@ -97,6 +99,7 @@ def _normalized(words: Sequence[str]) -> list[str]:
 def _config_words(path: Path) -> Iterator[str]:
     try:
         config = yaml.safe_load(path.read_bytes()) or {}
+        as_written = yaml.load(path.read_bytes(), yaml.BaseLoader)  # to YAML, 3.10 is 3.1
     except (OSError, yaml.YAMLError) as error:
         raise StartupError(f"Can't read {path}: {error}") from None
     if not isinstance(config, dict):
@@ -104,7 +107,14 @@ def _config_words(path: Path) -> Iterator[str]:
     if "applications" in config:
         raise StartupError(f"{path} is a Serve config. Start it with `serve run {path}`.")
     for name, value in config.items():
+        written = as_written.get(name, value)
         if isinstance(value, list):
-            yield from [f"--{name}", *map(str, value)] if value else []
+            yield from [f"--{name}", *map(str, written)] if value else []
+        elif isinstance(value, dict):
+            yield f"--{name}={orjson.dumps(value).decode()}"
         elif value is not None:
-            yield f"--{name}={orjson.dumps(value).decode() if isinstance(value, dict) else value}"
+            yield f"--{name}={value if _is_switch(name) else written}"
+
+
+def _is_switch(flag: object) -> bool:
+    return setting_name(flag).removeprefix("no_") in _SWITCHES

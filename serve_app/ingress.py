@@ -12,12 +12,12 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
 
-from actors.base import import_large
+from actors.base import import_large, log
 from actors.child import abandon
 from actors.placement import decide_device
 from contracts.errors import StartupError
 from contracts.requests import Vocabulary
-from contracts.settings import Settings
+from contracts.settings import Settings, parse_settings
 from modeling.files import read_model_spec
 from serve_app.bodies import ChatBody, CompletionBody, validated
 from serve_app.engine import Engine
@@ -34,7 +34,7 @@ _UNLIMITED = 1_000_000
 
 class Ingress:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        settings = decide_device(settings)
+        settings = _with_local_key(decide_device(settings))
         # Importing transformers takes seconds, so the actors start meanwhile.
         loop, reader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
         if not settings.trust_remote_code:  # such code may need torch
@@ -53,6 +53,7 @@ class Ingress:
             raise
         self._service = Service(self.engine, text.result())
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
+        log.info(f"Requests need {'an' if settings.api_key else 'no'} API key.")
         gc.freeze()  # a full collection of transformers' objects would stall every stream
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
@@ -97,6 +98,12 @@ class Ingress:
     async def __del__(self) -> None:
         if hasattr(self, "engine"):
             await self.engine.stop()
+
+
+def _with_local_key(settings: Settings) -> Settings:
+    """A Serve config is read on any node, whose environment may not be the head's."""
+    keys = settings.api_key or parse_settings({"model": settings.model}).api_key
+    return settings.model_copy(update={"api_key": keys})
 
 
 def _import_transformers_without_torch() -> None:

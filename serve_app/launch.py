@@ -1,12 +1,13 @@
 """`stillup serve`: check what is quick to check, deploy, and drain on a signal."""
 
-import asyncio
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import socket
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
     if not ray_address:
         _require_free_port(host, port)
         read_quantization(settings)  # refuses an unsupported architecture too
-        model_folder(settings, weights=True)  # here, its download has a progress bar
+        _download(settings)
     _say(f"Starting {name}.")
     _on_stop_signals(signal.default_int_handler)
     with connected(ray_address, settings.ranks):
@@ -31,15 +32,16 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
 
         _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
         application = f"stillup-{port}"
+        _start_serve(application, host, port, shared=bool(ray_address))
         try:
-            ingress = _deploy(_with_absolute_paths(settings), application, host, port, ray_address)
+            ingress = _deploy(_with_absolute_paths(settings), application)
             stop = threading.Event()
             _on_stop_signals(lambda *_: stop.set())
             _say(_greeting(name, host, port))
             stop.wait()
             _say("Stopping once the open requests finish. Signal again to stop now.")
             _on_stop_signals(signal.default_int_handler)
-            asyncio.run(_drain(ingress))
+            ingress.drain.remote().result()
             serve.delete(application)
         except BaseException:
             if ray_address:
@@ -47,28 +49,53 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
             raise
 
 
-def _deploy(settings: Settings, application: str, host: str, port: int, shared: str | None) -> Any:
+def _download(settings: Settings) -> None:
+    """Here it has a progress bar. It can take hours, so the settings are checked first."""
+    local = Path(settings.model).expanduser().is_dir() or settings.load_format == "dummy"
+    if not (local or any(model_folder(settings).glob("*.safetensors"))):
+        from serve_app.plan import plan_for
+
+        # In a process of its own, which takes its CUDA contexts with it.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as checker:
+            checker.submit(plan_for, settings, None).result()
+    model_folder(settings, weights=True)
+
+
+def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
+    from ray import serve
+    from ray.serve.context import _get_global_client
+
+    # A failed start is reported in one line. The replica's own errors still show.
+    logging.getLogger("ray.serve").disabled = True
+    silent = None if shared else {"log_level": "CRITICAL"}
+    try:
+        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=silent)
+    except Exception as error:
+        raise StartupError(f"Ray Serve didn't start: {error}") from None
+    client: Any = _get_global_client()
+    if (http := client.http_config).host != host or http.port != port:
+        raise StartupError(
+            f"Ray Serve already listens on {http.host}:{http.port} in this cluster. "
+            "Give that --host and --port, or run `serve shutdown` first."
+        )
+    if application in serve.status().applications:
+        raise StartupError(
+            f"This cluster already serves {application}. Stop that, or run `serve shutdown`."
+        )
+
+
+def _deploy(settings: Settings, application: str) -> Any:
     from ray import serve
 
     from serve_app.ingress import deployment
 
-    # A failed start is reported below, in one line. The replica's own errors still show.
-    logging.getLogger("ray.serve").disabled = True
-    silent = None if shared else {"log_level": "CRITICAL"}
-    started = False
     try:
-        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=silent)
-        started = True
         return serve.run(deployment(settings), name=application)
     except Exception as error:
-        status = serve.status().applications.get(application) if started else None
+        status = serve.status().applications.get(application)
         messages = [entry.message for entry in status.deployments.values()] if status else []
         text = "\n".join(messages) or str(error)
         raise StartupError(text.rpartition("StartupError: ")[2].strip()) from None
-
-
-async def _drain(ingress: Any) -> None:
-    await ingress.drain.remote()  # in a private Ray, a handle's router runs in the caller's loop
 
 
 def _require_free_port(host: str, port: int) -> None:
@@ -85,8 +112,12 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     values = settings.model_dump(
         include={"model", "tokenizer", "chat_template", "generation_config"}
     )
+    if settings.generation_config in ("auto", "vllm"):
+        del values["generation_config"]
     exists = os.path.exists  # Path.exists raises on a long template
     paths = {name: str(Path(v).absolute()) for name, v in values.items() if v and exists(v)}
+    if settings.download_dir:
+        paths["download_dir"] = str(Path(settings.download_dir).expanduser().absolute())
     names = settings.served_model_name or [settings.model]
     return settings.model_copy(update=paths | {"served_model_name": names})
 

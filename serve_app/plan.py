@@ -21,6 +21,7 @@ from execution.budget import (
     weight_bytes,
 )
 from modeling.files import read_model_spec
+from serve_app.text import Text
 
 # Compute capability, and the usual memory in GB.
 GPUS = {
@@ -81,8 +82,10 @@ def plan_for(settings: Settings, gpus: str | None) -> list[RankSetup]:
     if len(devices) < settings.ranks:
         raise StartupError(
             f"The engine needs {settings.ranks} GPUs, but there are {len(devices)}. "
-            "Use --gpus to plan for others."
+            "Lower the parallel sizes. `stillup plan --gpus` plans for other hardware."
         )
+    if settings.tokenizer or settings.chat_template or settings.generation_config != "auto":
+        Text(settings)
     return plan_ranks(settings, read_model_spec(settings), devices[: settings.ranks])
 
 
@@ -118,7 +121,9 @@ def serve_config(settings: Settings, host: str, port: int) -> str:
     args: dict[str, Any] = settings.model_dump(mode="json", exclude_unset=True, exclude={"api_key"})
     application = {"name": "stillup", "import_path": "serve_app:build_app", "args": args}
     config = {"http_options": {"host": host, "port": port}, "applications": [application]}
-    note = "# The key is left out: set STILLUP_API_KEY on the head node.\n" * bool(settings.api_key)
+    note = "# The key is left out: start the head node with STILLUP_API_KEY.\n" * bool(
+        settings.api_key
+    )
     return note + yaml.safe_dump(config, sort_keys=False)
 
 

@@ -34,6 +34,7 @@ class ThoughtReader:
         return thought, text
 
 
-def leaves_thought_open(prompt: str) -> bool:
+def leaves_thought_open(prompt: str, continued_message: str) -> bool:
     """Some chat templates open the thought themselves."""
-    return prompt.rstrip().endswith(THOUGHT_OPENER)
+    begun = continued_message.rfind(THOUGHT_OPENER) > continued_message.rfind(THOUGHT_CLOSER)
+    return begun or prompt.rstrip().endswith(THOUGHT_OPENER)

@@ -66,7 +66,9 @@ class Service:
         tokens = await self.prompts.encode(rendered, body.add_special_tokens, "messages")
         prompt = self.prompts.checked(tokens, "messages")
 
-        thinks, thinking = settings.reasoning_parser != "none", leaves_thought_open(rendered)
+        continued = body.messages[-1].content if body.continue_final_message else ""
+        thinks = settings.reasoning_parser != "none"
+        thinking = leaves_thought_open(rendered, continued)
         grammar = None
         if text := await self._grammars.grammar_for(body):
             # A template that has closed the thought has told the model not to think.
@@ -86,7 +88,9 @@ class Service:
             self.text,
             body.logprobs,
             thoughts=lambda: ThoughtReader(thinking) if thinks else None,
-            calls=lambda: CallReader(form, names, forced) if calls else None,
+            calls=lambda: (
+                CallReader(form, names, forced, body.parallel_tool_calls) if calls else None
+            ),
         )
 
     def _generation(

@@ -10,6 +10,7 @@ from contracts.errors import RequestError, StartupError
 from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from modeling.files import model_folder, read_config, read_json, tokenizer_folder
+from serve_app.bodies import GenerationBody, validated
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
@@ -24,13 +25,15 @@ class Text:
         folder = tokenizer_folder(settings)
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=settings.trust_remote_code
+                folder, trust_remote_code=settings.trust_remote_code, mistral_format=False
             )
             self.codec = self._tokenizer.backend_tokenizer
         except Exception as error:  # transformers' loaders share no base class
             raise StartupError(f"Can't load a tokenizer from {folder}: {error}") from None
         self.codec.no_truncation()
         self.codec.no_padding()
+        if isinstance(own_template := self._tokenizer.chat_template, str):
+            self._tokenizer.chat_template = own_template.removeprefix("\N{BYTE ORDER MARK}")
         self._template = _read_template(settings.chat_template)
         own = _generation_config(model_folder(settings))
         config = read_config(settings)
@@ -90,7 +93,11 @@ def _read_template(setting: str | None) -> str | None:
     if setting is None:
         return None
     template = setting
-    if os.path.isfile(setting) or "{" not in setting:  # noqa: PTH113 (Path raises on long names)
+    if setting.lower().endswith(".json"):
+        template = read_json(Path(setting)).get("chat_template", "")
+        if not (template and isinstance(template, str)):
+            raise StartupError(f"{setting} has no chat_template text.")
+    elif os.path.isfile(setting) or "{" not in setting:  # noqa: PTH113 (Path raises on long names)
         try:
             template = Path(setting).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
@@ -114,4 +121,8 @@ def _sampling_defaults(source: str, own: dict[str, Any]) -> dict[str, Any]:
         return {}
     config = own if source == "auto" else read_json(Path(source) / "generation_config.json")
     defaults = {name: config[name] for name in _SAMPLING_DEFAULTS if config.get(name) is not None}
+    try:
+        defaults = validated(GenerationBody, defaults).model_dump(include=set(defaults))
+    except RequestError as error:
+        raise StartupError(f"In generation_config.json, {error}.") from None
     return defaults | ({"temperature": 0.0} if config.get("do_sample") is False else {})

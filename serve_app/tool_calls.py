@@ -68,8 +68,10 @@ class _ObjectEnd:
 class CallReader:
     """Each state takes what it can of the held text, and returns whether another should go on."""
 
-    def __init__(self, form: CallFormat, names: Collection[str], forced: bool) -> None:
-        self._form, self._names = form, names
+    def __init__(
+        self, form: CallFormat, names: Collection[str], forced: bool, several: bool = True
+    ) -> None:
+        self._form, self._names, self._several = form, names, several
         self._filler = re.compile(f"(?:{'|'.join(map(re.escape, form.markers))}|[][\\s,;])*")
         self._state = self._between_calls if forced or form.unmarked else self._in_text
         self._held, self._final = "", False
@@ -84,7 +86,7 @@ class CallReader:
         self._final, self._content, self._deltas = final, "", {}
         while self._state():
             pass
-        return self._content, list(self._deltas.values())
+        return self._content, [delta for n, delta in self._deltas.items() if self._several or not n]
 
     def _take(self, count: int | None) -> str:
         taken = self._held[:count]
@@ -123,7 +125,8 @@ class CallReader:
         if undecided and not self._final:
             return False
         self._take(len(filler))
-        self._content += filler if not self.calls or (marked and rest) else ""
+        own_brackets = filler[len(filler.rstrip("[")) :]
+        self._content += filler if not self.calls or (marked and rest) else own_brackets
         self._state = self._in_text
         return True
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.hardware import needs_gpu
-from tests.support.server import wait_for
+from tests.support.server import Server, wait_for
 
 PROMPT = models.random_tokens(30)
 
@@ -31,6 +31,13 @@ def test_a_cluster_that_is_too_small_says_so(cluster, args):
     outcome = cluster.deploy(args | {"tensor-parallel-size": 4})
     assert outcome.startswith("DEPLOY_FAILED")
     assert "needs 4 CPUs" in outcome and "The cluster has 3" in outcome
+
+
+def test_joining_with_another_port_than_serves_is_refused(cluster, tiny):
+    cluster.deploy({"model": str(tiny), "tensor_parallel_size": 9})
+    server = Server(tiny, "--ray-address", cluster.address, env=cluster.env)
+    assert server.process.wait(100) == 1
+    assert f"already listens on 127.0.0.1:{cluster.api.port}" in server.log
 
 
 def test_a_stream_survives_the_loss_of_each_worker_node(cluster, args, tiny):

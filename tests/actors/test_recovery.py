@@ -231,7 +231,8 @@ def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
         assert server.complete(prompt=[5]).status_code == 503
         slowly.unlink()
         assert [stream.result() for stream in streams] == shared[1]
-        assert server.process.wait(60) == 0
+        logged = len(server.log)
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log[logged:]
         wait_for(lambda: not server.family(), 20)
 
 

@@ -150,3 +150,66 @@ def test_plans_stay_small_and_chunks_follow_how_sparse_a_prompt_is():
         sizes.append(len(pickle.dumps(plan)) - 5 * tokens)
         planner.commit(StepResult(0, plan.sequence, [7] * len(plan.sampled), times[-1]))
     assert max(sizes) < 1000 and 0.4 < statistics.median(times) <= max(times) < 0.55
+
+
+def steps_until_answered(simulation, number):
+    steps = 0
+    while not simulation.answers[number]:
+        simulation.plan()
+        simulation.commit()
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("ahead", "prompt"),
+    [
+        ([], [3] * 200 + [4] * 5),
+        ([[2] * 600], [4] * 10),
+        ([[2] * 200], [2] * 18 + [4]),
+    ],
+    ids=["is-mostly-cached", "follows-one-that-does-not-fit", "starts-like-a-queued-one"],
+)
+def test_a_long_prefill_does_not_hold_up_a_prompt_that(ahead, prompt):
+    simulation = Simulation(280, block_size=4, max_num_batched_tokens=20)
+    steps_until_answered(simulation, simulation.submit([3] * 200, 1))
+    for other in ([1] * 600, *ahead):
+        simulation.submit(other, 1)
+    simulation.plan()
+    assert steps_until_answered(simulation, simulation.submit(prompt, 1)) <= 3
+    simulation.finish()
+    simulation.check_answers()
+
+
+def test_a_stream_of_short_prompts_does_not_starve_one_that_needs_the_whole_pool():
+    simulation = Simulation(50, block_size=4, max_num_batched_tokens=20)
+    simulation.submit([1] * 100, 1)
+    large = simulation.submit([2] * 199, 1)
+    for n in range(60):
+        simulation.submit([3 + n] * 3, 5, stops=())
+        simulation.plan()
+        simulation.commit()
+    assert simulation.answers[large]
+
+
+def test_a_prompt_that_does_not_fit_is_not_looked_up_in_every_step():
+    simulation = Simulation(30, block_size=4)
+    simulation.submit([1] * 60, 20, stops=())
+    simulation.plan()
+    pool, lookups = simulation.planner.roster.pool, []
+    pool.match = lambda hashes, match=pool.match: lookups.append(1) or match(hashes)
+    steps_until_answered(simulation, simulation.submit([2] * 100, 1))
+    assert len(lookups) == 2
+
+
+def test_kills_at_different_places_of_a_recomputed_prompt_convict_nobody():
+    simulation = Simulation(100, max_num_batched_tokens=20)
+    simulation.submit([1] * 1000, 1)
+    for steps in (40, 10, 10, 10):
+        for _ in range(steps):
+            simulation.plan()
+            simulation.commit()
+        simulation.plan()
+        assert not simulation.fault(FaultKind.DEATH, kv_intact=steps < 40).actions
+    simulation.finish()
+    assert simulation.endings[0] != "fault"

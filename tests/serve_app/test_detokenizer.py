@@ -35,3 +35,11 @@ def test_a_continuation_keeps_its_leading_space():
     codec.decoder = decoders.Metaspace()
     assert Detokenizer(codec, preceding=[0]).feed(1) == " two"
     assert Detokenizer(codec).feed(1) == "two"
+
+
+def test_it_keeps_it_after_a_character_that_is_spelled_in_bytes():
+    pieces = [f"<0x{byte:02X}>" for byte in "🙂\n".encode()] + ["▁two"]
+    codec = Tokenizer(BPE({piece: n for n, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    codec.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    assert Detokenizer(codec, preceding=range(5)).feed(5) == " two"

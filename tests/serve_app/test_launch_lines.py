@@ -155,6 +155,7 @@ def test_spellings():
         ("M --speculative-config {}", "no speculative"),
         ("--limit-mm-per-prompt image=1 --model M", "text only"),
         ("M --enable-expert-parallel", "mixture-of-experts"),
+        ("M --rope-scaling {}", "in --hf-overrides"),
         ("M --ssl-keyfile=key", "reverse proxy"),
         ("M --enforce-eager=maybe", "true or false"),
         ("M --gpu-memory-utilization 90", "gpu_memory_utilization can't be '90'"),
@@ -176,6 +177,19 @@ def test_a_config_file_as_windows_saves_it(tmp_path, encoding):
     assert (settings.model, settings.max_model_len, settings.enforce_eager) == ("a", 4096, True)
     assert (settings.served_model_name, settings.seed) == (["x", "y"], 2)
     assert parse(f"M --config {path}").model == "M"
+
+
+def test_a_config_file_keeps_its_values_as_written(tmp_path):
+    text = "served-model-name: [3.10]\nrevision: 0123456\nno-standby: true\nno-enforce-eager: no\n"
+    (path := tmp_path / "flags.yaml").write_text(text)
+    settings = parse(f"M --config {path} -O3 --tokenizer-mode auto")
+    assert (settings.served_model_name, settings.revision) == (["3.10"], "0123456")
+    assert settings.enforce_eager and not settings.standby
+
+
+def test_a_key_loses_the_line_ending_of_the_file_that_it_came_from(monkeypatch):
+    monkeypatch.setenv("STILLUP_API_KEY", "secret\r\n")
+    assert [key.get_secret_value() for key in parse("M").api_key] == ["secret"]
 
 
 def test_the_yaml_of_a_plan_has_the_same_settings(capsys):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app.reasoning import ThoughtReader
+from serve_app.reasoning import ThoughtReader, leaves_thought_open
 from serve_app.tool_calls import FORMATS, CallReader, call_format
 
 ARGS = '{"city": "a \\"}\\\\", "in": {"days": [1]}}'
@@ -18,6 +18,7 @@ CASES = [
     ("hermes", f"<tool_call>{CALL}</tool_call> Done.", "Done.", ONE),
     ("hermes", f'<tool_call>{{"arguments": {ARGS}, "name": "weather"}}', "", ONE),
     ("hermes", '<tool_call>{"name": "time"}</tool_call>', "", [("time", "{}")]),
+    ("hermes", f"<tool_call>{CALL}</tool_call> [1] see", "[1] see", ONE),
     ("hermes", "<tool_call>{broken}</tool_call>", None, []),
     ("hermes", f"a < b <tool {CALL} ", None, []),
     ("llama3_json", CALL.replace("arguments", "parameters"), "", ONE),
@@ -86,3 +87,14 @@ def test_thoughts(is_open, text, expected):
     reader = ThoughtReader(is_open)
     pieces = [reader.feed(letter, final=False) for letter in text] + [reader.feed("", final=True)]
     assert tuple(map("".join, zip(*pieces, strict=True))) == expected
+
+
+def test_a_continued_message_may_be_in_mid_thought():
+    assert leaves_thought_open("…", "<think>Let me") and leaves_thought_open("<think>\n", "")
+    assert not leaves_thought_open("…", "<think>Hm.</think> So")
+
+
+def test_parallel_calls_can_be_turned_off():
+    reader = CallReader(FORMATS["hermes"], {"weather"}, forced=False, several=False)
+    _, deltas = reader.feed(f"<tool_call>{CALL}</tool_call>" * 2, final=True)
+    assert [delta["function"]["arguments"] for delta in deltas] == [ARGS]
