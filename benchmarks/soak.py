@@ -12,6 +12,7 @@ import asyncio
 import collections
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -47,8 +48,13 @@ def body(number):
 
 
 def footprint(server):
-    processes = server.family()
-    return len(processes), sum(p.memory_full_info().pss for p in processes) // 2**20
+    """The count of processes, and each kind's MiB, without mapped files."""
+    processes, sizes = server.family(), collections.Counter()
+    for process in processes:
+        memory, title = process.memory_info(), " ".join(process.cmdline())
+        kind = re.match(r"ray::(\w+)", title)
+        sizes[kind[1] if kind else process.name()] += (memory.rss - memory.shared) >> 20
+    return len(processes), dict(sorted(sizes.items()))
 
 
 async def soak(client, server, args):
@@ -96,7 +102,7 @@ async def soak(client, server, args):
     time.sleep(5)
     after = footprint(server)
     print(f"Streams: {dict(counts)}. Incidents: {len(status['incidents'])}.")
-    print(f"Blocks held: {status['kv']['used_blocks']}. (Processes, MiB): {before} -> {after}.")
+    print(f"Blocks held: {status['kv']['used_blocks']}. Processes and MiB:\n{before}\n{after}")
     clean = counts.keys() <= {"right", "cancelled"} and not status["kv"]["used_blocks"]
     return clean and after[0] <= before[0] and (args.faults or not status["incidents"])
 
