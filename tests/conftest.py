@@ -1,12 +1,24 @@
 import os
+from pathlib import Path
 
 # Several servers share the cores, so a thread that waits for another must not spin for long.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError
 
 from tests.support import models
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -28,5 +40,11 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """The real model: SMOLLM2_FOLDER on a host with no hub, else downloaded."""
-    return os.environ.get("SMOLLM2_FOLDER", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    """The real model's folder: SMOLLM2_FOLDER on a host with no hub, else downloaded."""
+    if folder := os.environ.get("SMOLLM2_FOLDER"):
+        return folder
+    try:
+        paths = [hf_hub_download(SMOLLM2, name) for name in SMOLLM2_FILES]
+    except HfHubHTTPError as error:
+        pytest.skip(f"The hub didn't provide {SMOLLM2}: {error}")
+    return str(Path(paths[0]).parent)
