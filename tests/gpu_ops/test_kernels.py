@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_ops.cpu_ops import CpuOps
 from gpu_ops.noise import noise_keys
 from gpu_ops.torch_ops import Linear, Norm, TorchOps
 from gpu_ops.triton_ops import TritonOps
@@ -26,7 +27,18 @@ def random(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("biased", [False, True])
 def test_projections(dtype, rows, biased):
-    inputs, outputs = 1200, 22
+    check_projections(fused, dtype, rows, biased, outputs=22)
+
+
+@pytest.mark.skipif(GPU, reason="for the CPU")
+@pytest.mark.parametrize("rows", [0, 1, 3, 40])
+@pytest.mark.parametrize("biased", [False, True])
+def test_large_projections_on_the_cpu(rows, biased):
+    check_projections(CpuOps(), torch.float32, rows, biased, outputs=200)
+
+
+def check_projections(tested, dtype, rows, biased, outputs):
+    inputs = 1200
     x, norm = random(rows, inputs, dtype=dtype), Norm(random(inputs, dtype=dtype), 1e-5)
     bias = random(outputs, dtype=dtype) if biased else None
     linear = Linear(random(outputs, inputs, dtype=dtype) / 30, bias)
@@ -38,9 +50,9 @@ def test_projections(dtype, rows, biased):
         plain, normed = ops.project(x, linear), ops.project(x, linear, norm)
         return plain, normed, ops.project_gated(x, linear, norm), summed
 
-    for got, expected in zip(everything(fused), everything(twin), strict=True):
+    for got, expected in zip(everything(tested), everything(twin), strict=True):
         assert got.shape == expected.shape
-        assert relative_error(got, expected) < TOLERANCE[dtype]
+        assert not rows or relative_error(got, expected) < TOLERANCE[dtype]
 
 
 @each_dtype

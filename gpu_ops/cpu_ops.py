@@ -1,0 +1,34 @@
+"""The CPU's operations: plain torch, with large products through oneDNN."""
+
+import torch
+from torch import Tensor
+
+from gpu_ops.torch_ops import Linear, Norm, TorchOps
+
+_SMALL_WEIGHT = 2**17  # elements; below it, oneDNN's set-up for each new shape outweighs its gain
+_FEW_ROWS = 32
+
+
+class CpuOps(TorchOps):
+    """torch sends float32 products to MKL, which can take twice as long as oneDNN."""
+
+    def product(
+        self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
+    ) -> Tensor:
+        weight, bias, packing = linear
+        if x.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT:
+            return super().product(x, linear, norm, gated, onto)
+        x = self.normalize(x, norm) if norm else x
+        weight = self.dequantize(weight, packing, x.dtype) if packing else weight
+        # oneDNN repacks its second operand on every call, so that is the smaller one.
+        out = _times(weight, x).T.contiguous() if len(x) <= _FEW_ROWS else _times(x, weight)
+        if bias is not None:
+            out += bias
+        if onto is not None:
+            return onto.add_(out)
+        return self.gate(out) if gated else out
+
+
+def _times(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`, by the operator that torch's own compiler emits."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
