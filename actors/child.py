@@ -82,11 +82,9 @@ class Child:
 def spawn(cls: type, *args: Any, **options: Any) -> Any:
     """Start an actor that takes no CPU from Ray's count, on this node unless `options` place it."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return (
-        ray.remote(cls)
-        .options(**{"num_cpus": 0, "scheduling_strategy": here} | options)
-        .remote(*args)
-    )
+    # With task events, Ray's control store would keep a record of every step and heartbeat.
+    defaults = {"num_cpus": 0, "scheduling_strategy": here, "enable_task_events": False}
+    return ray.remote(cls).options(**defaults | options).remote(*args)
 
 
 async def within(futures: Iterable[asyncio.Future[Any]], seconds: float) -> bool:

@@ -43,7 +43,7 @@ def main():
             print(
                 f"{turn + 1}: {begun} had begun; {status['requests']}, "
                 f"{status['kv']['used_blocks']} blocks held, {len(status['incidents'])} incidents, "
-                f"{sum(footprint(server)[1].values())} MiB",
+                f"MiB: {footprint(server)[1]}",
                 flush=True,
             )
 
