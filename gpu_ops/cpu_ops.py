@@ -6,17 +6,20 @@ from torch import Tensor
 from gpu_ops.torch_ops import Linear, Norm, TorchOps
 
 _SMALL_WEIGHT = 2**17  # elements; below it, oneDNN's set-up for each new shape outweighs its gain
+_VECTOR_ROWS = 4  # up to here, reading the weight is all the cost, and MKL does it best
 _FEW_ROWS = 32
 
 
 class CpuOps(TorchOps):
     """torch sends float32 products to MKL, which can take twice as long as oneDNN."""
 
+    checksum_words = 2**19  # a copy that malloc reuses, where a larger one is mapped afresh
+
     def product(
         self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
     ) -> Tensor:
         weight, bias, packing = linear
-        if x.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT:
+        if x.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT or len(x) <= _VECTOR_ROWS:
             return super().product(x, linear, norm, gated, onto)
         x = self.normalize(x, norm) if norm else x
         weight = self.dequantize(weight, packing, x.dtype) if packing else weight

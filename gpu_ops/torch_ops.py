@@ -9,7 +9,6 @@ from torch import Tensor
 from gpu_ops.noise import gumbel_noise
 from gpu_ops.packing import Packing, dequantize
 
-_CHECKSUM_WORDS = 2**22  # summed at a time, to bound the 64-bit copy
 _ROWS = 16  # of logits at a time, to bound the temporaries
 
 
@@ -29,6 +28,8 @@ class Norm(NamedTuple):
 
 
 class TorchOps:
+    checksum_words = 2**22  # summed at a time, to bound the 64-bit copy
+
     def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
         """A step size for each set of kernels that products turn to."""
         return ()
@@ -149,7 +150,7 @@ class TorchOps:
         Odd weights make any changed or moved word count, and the 1 makes zeroed memory invalid.
         """
         weights = torch.arange(pages.shape[2], device=pages.device) * 2 + 1
-        count = max(1, _CHECKSUM_WORDS // pages[:, 0].numel())
+        count = max(1, self.checksum_words // pages[:, 0].numel())
         sums = [(pages.index_select(1, some) * weights).sum(2) for some in blocks.split(count)]
         return torch.cat(sums, dim=1).T + 1
 

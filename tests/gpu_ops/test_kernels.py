@@ -31,7 +31,7 @@ def test_projections(dtype, rows, biased):
 
 
 @pytest.mark.skipif(GPU, reason="for the CPU")
-@pytest.mark.parametrize("rows", [0, 1, 3, 40])
+@pytest.mark.parametrize("rows", [0, 1, 7, 40])
 @pytest.mark.parametrize("biased", [False, True])
 def test_large_projections_on_the_cpu(rows, biased):
     check_projections(CpuOps(), torch.float32, rows, biased, outputs=200)
