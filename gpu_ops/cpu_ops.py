@@ -34,4 +34,5 @@ class CpuOps(TorchOps):
 
 def _times(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`, by the operator that torch's own compiler emits."""
+    left, right = left.contiguous(), right.contiguous()  # other strides take its reference loop
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
