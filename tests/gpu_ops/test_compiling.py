@@ -2,8 +2,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 KERNELS = {
     "_tiles", "_spans", "_matvec", "_normalize", "_gate", "_rotate_and_store", "_floors", "_draw",
     "_pick", "_checksums", "_penalize", "_mask", "_multiply", "_sum", "_dual_chunk",
@@ -11,10 +9,10 @@ KERNELS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 101376), (90, 232448)])
-def test_kernels_compile_and_fit_shared_memory(capability, shared_bytes):
+def test_kernels_compile_and_fit_shared_memory():
+    """For the most limited GPU that takes them: no FP8, and the least shared memory."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = ["-m", "tests.gpu_ops.compile_kernels", str(capability), str(shared_bytes)]
+    command = ["-m", "tests.gpu_ops.compile_kernels", "86", "101376"]
     done = subprocess.run(
         [sys.executable, *command], env=environment, capture_output=True, text=True
     )

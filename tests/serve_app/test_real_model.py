@@ -20,7 +20,12 @@ def reference(smollm2):
     prompts = [
         tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in CHATS
     ]
-    answers = [models.reference_answer(smollm2, p, ANSWER, ignore_end=False) for p in prompts]
+    batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+    whole = models.reference_model(smollm2).generate(
+        **batch, do_sample=False, max_new_tokens=ANSWER
+    )
+    end, answers = tokenizer.eos_token_id, whole[:, batch["input_ids"].shape[1] :].tolist()
+    answers = [a[: a.index(end) + 1] if end in a else a for a in answers]
     return prompts, answers, tokenizer.batch_decode(answers, skip_special_tokens=True)
 
 
