@@ -16,6 +16,7 @@ from attention.interface import AttentionBatch, AttentionSetup
 from attention.long_context.sizes import TILE
 
 _SCORES = 2**23  # at a time
+_HIDDEN = -1e30  # finite, since a piece may have no visible key
 
 
 class Segment(NamedTuple):
@@ -113,12 +114,14 @@ class TorchParts:
             for part, at in self._pieces(first, first + count, most):
                 k, v = (gather(p, self._places(segment, at), q.dtype) for p in (keys, values))
                 logits = torch.einsum("qhgd,khd->hgqk", q[part] * setup.head_size**-0.5, k)
-                visible = at <= positions
+                if part == 0:
+                    logits += torch.where(at <= positions, 0, _HIDDEN)
                 if kept:
-                    visible = visible & kept(first, at).view(*logits.shape[:2], 1, -1)
-                logits.masked_fill_(~visible, -1e30)
-                log_sums.append(logits.logsumexp(-1, keepdim=True))
-                outputs.append(torch.einsum("hgqk,khd->hgqd", logits.softmax(-1), v))
+                    logits += torch.where(kept(first, at), 0, _HIDDEN).view(*q.shape[2:4], 1, -1)
+                weights = logits.softmax(-1)
+                # The log-sum-exp, without a second exponential of every score.
+                log_sums.append(logits.amax(-1, True) - weights.amax(-1, True).log())
+                outputs.append(torch.einsum("hgqk,khd->hgqd", weights, v))
                 shares = torch.stack(log_sums).softmax(0)
                 outputs = [(torch.stack(outputs) * shares).sum(0)]
                 log_sums = [torch.stack(log_sums).logsumexp(0)]
