@@ -63,6 +63,7 @@ def plot(results, path):
     size = 3.4 * len(maps) + 1, 2.8
     figure, [row] = plt.subplots(1, len(maps), figsize=size, layout="constrained", squeeze=False)
     for axes, (label, shares) in zip(row, maps.items(), strict=True):
+        axes.set_facecolor("lightgrey")  # shows through a NaN
         image = axes.imshow(shares, vmin=0, vmax=1, cmap="Blues", aspect="auto")
         axes.set_xticks(range(len(lengths)), [f"{length / 1000:g}k" for length in lengths])
         axes.set_yticks(range(len(DEPTHS)), [f"{depth:.0%}" for depth in DEPTHS])
