@@ -101,13 +101,13 @@ def reference_logits(folder, tokens):
     return reference_model(folder)(torch.tensor([tokens])).logits[0]
 
 
-def reference_answer(folder, prompt, count, ignore_end=True, **options):
+def reference_answer(folder, prompt, count, **options):
     """The greedy answer."""
     model = reference_model(folder)
-    ends = {"eos_token_id": None} if ignore_end else {}
     tokens = torch.tensor([prompt])
     mask = torch.ones_like(tokens)
-    options |= {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0} | ends
+    options |= {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0}
+    options["eos_token_id"] = None
     return model.generate(tokens, attention_mask=mask, **options)[0, len(prompt) :].tolist()
 
 
