@@ -6,6 +6,7 @@ from torch import Tensor
 
 from attention.interface import AttentionBackend, AttentionBatch, AttentionSetup, StepKind
 from attention.worklist import MAX_PREFIX_CUTS, RECORD, Granularity, build_worklist
+from gpu_ops.cuda import hopper_tiles
 from gpu_ops.kernels import attention as kernels
 from gpu_ops.kernels.attention import Tiling
 from gpu_ops.kernels.launch import chip
@@ -35,7 +36,9 @@ class TritonAttention(AttentionBackend):
 
     def __init__(self, setup: AttentionSetup) -> None:
         super().__init__(setup)
-        self._chip = chip(setup.device)
+        self._chip, self._group = chip(setup.device), setup.heads // setup.kv_heads
+        pool = setup.block_size, setup.head_size, setup.kv_dtype
+        self._hopper_tiles = hopper_tiles.suits(setup.device, self._group, *pool)
         partials = setup.max_pieces * (1 + MAX_PREFIX_CUTS) + self.granularity(1).target_spans
         records = 1 + 2 * partials + setup.max_tokens
         self._work = torch.zeros(records * RECORD, dtype=torch.int32, device=setup.device)
@@ -47,9 +50,10 @@ class TritonAttention(AttentionBackend):
 
     def granularity(self, rows: int) -> Granularity:
         setup, processors = self.setup, self._chip.processors
+        tile_rows = hopper_tiles.ROWS if self._hopper_tiles else tilings(setup, rows)[0].rows
         return Granularity(
             block_size=setup.block_size,
-            tile_tokens=tilings(self.setup, rows)[0].rows // (setup.heads // setup.kv_heads),
+            tile_tokens=tile_rows // self._group,
             target_spans=2 * processors // setup.kv_heads or 1,
             target_tiles=processors // setup.kv_heads or 1,
             min_span=64,
@@ -73,7 +77,10 @@ class TritonAttention(AttentionBackend):
         rows, grain = len(queries), self.grain
         if self._has_tiles:
             programs = triton.cdiv(rows, grain.tile_tokens) + grain.target_tiles
-            kernels.attend_tiles(operands, self._scratch, window, programs, self._tilings[0])
+            if self._hopper_tiles:
+                hopper_tiles.attend(*operands, *self._scratch[:2], window, programs)
+            else:
+                kernels.attend_tiles(operands, self._scratch, window, programs, self._tilings[0])
         programs = min(rows, self.setup.max_pieces) + grain.target_spans
         kernels.attend_spans(operands, self._scratch, window, programs, self._tilings[1])
         return out

@@ -89,7 +89,8 @@ def _prefix_tiles(
     tile, cut = _enumerate(np.full(-(-len(prefix.rows) // grain.tile_tokens), prefix.cuts))
     offset = tile * grain.tile_tokens
     count = np.minimum(len(prefix.rows) - offset, grain.tile_tokens)
-    begin, end = (prefix.length * n // prefix.cuts for n in (cut, cut + 1))
+    blocks = prefix.length // grain.block_size
+    begin, end = (blocks * n // prefix.cuts * grain.block_size for n in (cut, cut + 1))
     slot = batch.slots[prefix.rows[0]]
     return _records(len(tile), listed + offset, count, slot, prefix.length, begin, end, cut)
 
@@ -109,7 +110,8 @@ def _shared_prefixes(batch: AttentionBatch, grain: Granularity) -> list[_SharedP
         length = int((tables == tables[0]).all(axis=0).cumprod().sum()) * grain.block_size
         if (len(sharers) - 1) * length >= _MIN_SAVED_READS:
             tiles = -(-len(sharers) // grain.tile_tokens)
-            cuts = min(MAX_PREFIX_CUTS, grain.target_tiles // tiles, length // _MIN_SHARED_TOKENS)
+            pieces = length // max(_MIN_SHARED_TOKENS, grain.block_size)
+            cuts = min(MAX_PREFIX_CUTS, grain.target_tiles // tiles, pieces)
             prefixes.append(_SharedPrefix(sharers, length, max(cuts, 1)))
     return prefixes
 

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 _OVERLAP = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_SHARED_LIMIT = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+Argument = Tensor | float | ctypes.Array | None
 
 
 class _Attribute(ctypes.Structure):
@@ -34,34 +37,58 @@ def source(file: str, **constants: int) -> str:
     return defines + resources.files(__package__).joinpath(file).read_text()
 
 
-def c_value(argument: Tensor | float | None) -> Any:
+def c_value(argument: Argument) -> Any:
+    if isinstance(argument, ctypes.Array):
+        return argument
     if isinstance(argument, int | float):
         return ctypes.c_int(argument) if isinstance(argument, int) else ctypes.c_float(argument)
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())
 
 
+def compiled(code: str, name: str) -> Any:
+    import cupy
+
+    return cupy.RawKernel(code, name, ("--std=c++17",)).kernel
+
+
+def compiled_for_hopper(code: str, name: str) -> Any:
+    """With the instructions that no other GPU has, which `cupy.RawKernel` can't ask for."""
+    from cupy.cuda import Module, nvrtc
+
+    program, module = nvrtc.createProgram(code, f"{name}.cu", [], []), Module()
+    try:
+        nvrtc.compileProgram(program, ["--std=c++17", "-arch=sm_90a"])
+        module.load(nvrtc.getCUBIN(program))
+    finally:
+        nvrtc.destroyProgram(program)
+    return module.get_function(name)
+
+
 class Kernel:
     """It must call `await_inputs` before it touches anything that a step changes."""
 
-    def __init__(self, code: str, name: str) -> None:
-        import cupy
-
-        self._function = cupy.RawKernel(code, name, ("--std=c++17",)).kernel
+    def __init__(self, function: Any, shared_bytes: int = 0) -> None:
+        self._function, self._shared_bytes = function, shared_bytes
         self._overlaps = torch.cuda.get_device_capability() >= (9, 0)
         self._attribute = ctypes.pointer(_Attribute(_OVERLAP, (1,)))
+        if shared_bytes:
+            driver("cuFuncSetAttribute", ctypes.c_void_p(function.ptr), _SHARED_LIMIT, shared_bytes)
 
-    def __call__(self, blocks: int, threads: int, *arguments: Tensor | float | None) -> None:
+    def __call__(self, blocks: int, threads: int, *arguments: Argument) -> None:
+        shape = (blocks, 1, 1), (threads, 1, 1), self._shared_bytes
         stream = torch.cuda.current_stream().cuda_stream
-        config = _Config(
-            (blocks, 1, 1), (threads, 1, 1), 0, stream, self._attribute, self._overlaps
-        )
+        config = _Config(*shape, stream, self._attribute, self._overlaps)
         values = list(map(c_value, arguments))
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         function = ctypes.c_void_p(self._function.ptr)
-        if code := _driver().cuLaunchKernelEx(ctypes.byref(config), function, addresses, None):
-            raise RuntimeError(f"CUDA error {code} in launching a kernel")
+        driver("cuLaunchKernelEx", ctypes.byref(config), function, addresses, None)
+
+
+def driver(function: str, *arguments: Any) -> None:
+    if code := getattr(_library(), function)(*arguments):
+        raise RuntimeError(f"CUDA error {code} in {function}")
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")

@@ -55,7 +55,7 @@ def source(codes: Codes, dtype: torch.dtype, runs: int, tokens: int) -> str:
 
 @functools.cache
 def _kernel(name: str, codes: Codes, dtype: torch.dtype, runs: int, tokens: int) -> launch.Kernel:
-    return launch.Kernel(source(codes, dtype, runs, tokens), name)
+    return launch.Kernel(launch.compiled(source(codes, dtype, runs, tokens), name))
 
 
 def _runs_alike(packing: Packing) -> int:
