@@ -28,13 +28,13 @@ class Graphs:
         size = graph_sizes(tokens)[-1]
         return size if size >= tokens and (kind, size) in self._graphs else None
 
-    def run(self, kind: str, rows: int, forward: Callable[[int], None]) -> None:
+    def run(self, kind: str, rows: int, forward: Callable[[int], object]) -> None:
         if graph := self._graphs.get((kind, rows)):
             graph.replay()
         else:
             forward(rows)
 
-    def capture(self, kind: str, rows: int, forward: Callable[[int], None]) -> None:
+    def capture(self, kind: str, rows: int, forward: Callable[[int], object]) -> None:
         """Call it on a side stream, the largest first: the graphs share their memory."""
         forward(rows)  # loads the kernels, which can't be done while capturing
         graph = torch.cuda.CUDAGraph()

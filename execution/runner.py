@@ -98,16 +98,18 @@ class Runner:
         batch = self.stage(plan, self.graphs.rows_for(kind, tokens))
         if not shard.first_stage:
             self.group.receive(self._hidden[:tokens])
-        self.graphs.run(self.graph_kind, batch.rows, self.run_layers)
+        wanted = None
+        if shard.last_stage and len(plan.sampled) < tokens:
+            wanted = upload((np.cumsum(batch.counts) - 1)[plan.sampled], self.device)
+        if wanted is not None and not (batch.graphed or plan.scorings):
+            hidden = self.run_layers(tokens, wanted)
+        else:
+            self.graphs.run(self.graph_kind, batch.rows, self.run_layers)
+            hidden = self._hidden[:tokens] if wanted is None else self._hidden[wanted]
         if not shard.last_stage:
-            self.group.send_onward(self._hidden[:tokens])
+            self.group.send_onward(hidden)
             return None
-        if len(plan.sampled) == tokens:
-            return self._decoder.logits(self._hidden[:tokens])
-        if not plan.sampled:
-            return None
-        last_rows = (np.cumsum(batch.counts) - 1)[plan.sampled]
-        return self._decoder.logits(self._hidden.index_select(0, upload(last_rows, self.device)))
+        return self._decoder.logits(hidden) if plan.sampled else None
 
     def stage(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
         self._batch = batch = self._inputs.load(plan, graph_rows)
@@ -123,13 +125,13 @@ class Runner:
             return f"far {self._batch.kind} beside {self.attention.step_kind}"
         return self.attention.step_kind
 
-    def run_layers(self, rows: int) -> None:
+    def run_layers(self, rows: int, wanted: Tensor | None = None) -> Tensor:
         """The part of a step that a graph holds."""
         inputs, hidden = self._inputs, self._hidden[:rows]
         if self.setup.shard.first_stage:
             hidden.copy_(self._decoder.embed(inputs.tokens(rows)))
         by_row = inputs.positions(rows), inputs.magnitudes(rows), inputs.places(rows)
-        self._decoder.forward(hidden, *by_row, self.pool.pages, self._attend)
+        return self._decoder.forward(hidden, *by_row, self.pool.pages, self._attend, wanted)
 
     def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         long, window = self.long_context, self.setup.model.windows[layer]

@@ -81,6 +81,7 @@ class Decoder:
         places: Tensor,  # where each token's KV goes: block * block size + offset
         pages: Tensor,  # [layers, 2, blocks, block size, KV heads, head size]
         attend: Attend,
+        wanted: Tensor | None = None,  # the only rows to return; the rest just leave their KV
     ) -> Tensor:
         ops, paired = self._ops, self._model.paired_rope
         turns = torch.polar(magnitudes[:, None], positions[:, None] * self.frequencies)
@@ -90,7 +91,12 @@ class Decoder:
             queries = ops.rotate_and_store(
                 qkv, rotations, places, keys, values, layer.qk_norms, layer.kv_scales, paired
             )
+            kept = wanted if layer is self._layers[-1] else None
+            if kept is not None and not len(kept):
+                return hidden[:0]
             attended = attend(layer.index, queries, keys, values)
+            if kept is not None:
+                hidden, attended = hidden.index_select(0, kept), attended.index_select(0, kept)
             if layer.kv_scales is not None:
                 attended.unflatten(1, (keys.shape[2], -1)).mul_(layer.kv_scales[1, :, None, None])
             self._add_projection(hidden, attended.flatten(1), layer.out, self._head_widths)
