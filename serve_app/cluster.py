@@ -12,6 +12,7 @@ from pathlib import Path
 from contracts.errors import StartupError
 
 _FORWARDED = ("NCCL_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_")
+_SERVE_ACTORS = 3  # the controller, the proxy and the replica
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -39,14 +40,14 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 @contextmanager
-def connected(address: str | None, ranks: int) -> Iterator[None]:
-    """Ray must not have been imported yet."""
+def connected(address: str | None, actors: int) -> Iterator[None]:
+    """Ray must not have been imported yet. `actors` is how many the engine starts."""
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     with tempfile.TemporaryDirectory(prefix="stillup-") as private_home:
         if address:
             _join(address)
         else:
-            _start_private(Path(private_home), ranks)
+            _start_private(Path(private_home), actors)
         # It is for the actors. This process has no event loop for its own router to share.
         os.environ.pop("RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP", None)
         import ray
@@ -67,17 +68,21 @@ def _join(address: str) -> None:
         raise StartupError(f"Can't join the Ray cluster at {address}: {error}") from None
 
 
-def _start_private(private_home: Path, ranks: int) -> None:
+def _start_private(private_home: Path, actors: int) -> None:
+    # Ray starts a process for each CPU at once, but none that an actor with a runtime_env can use.
+    # So actors get the real home from a module that each of those processes imports.
     home = str(Path.home())
-    os.environ.update(quiet_environment(private_home))
+    (private_home / "real_home.py").write_text(f"import os\nos.environ['HOME'] = {home!a}\n")
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(private_home)]))
+    os.environ.update(quiet_environment(private_home), PYTHONPATH=paths)
     import ray
 
     ray.init(
         "local",
-        num_cpus=ranks,  # CPU ranks reserve one each, and no other actor does
+        num_cpus=actors + _SERVE_ACTORS,
         object_store_memory=512 * 2**20,
         include_dashboard=False,
-        runtime_env={"env_vars": {"HOME": home}},
         logging_level=logging.ERROR,
+        _system_config={"preload_python_modules": ["real_home"]},
     )
     os.environ["HOME"] = home

@@ -27,7 +27,8 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
         _download(settings)
     _say(f"Starting {name}.")
     _on_stop_signals(signal.default_int_handler)
-    with connected(ray_address, settings.ranks):
+    actors = 2 + settings.ranks * (2 + settings.standby)  # with the supervisor and the scheduler
+    with connected(ray_address, actors):
         from ray import serve
 
         _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
