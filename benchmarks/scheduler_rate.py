@@ -65,5 +65,5 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=numbers, default="1,8,16")
     parser.add_argument("--steps", type=numbers, default="1,8")
     args = parser.parse_args()
-    with connected(None, ranks=1):
+    with connected(None, actors=1 + max(args.workers)):
         asyncio.run(main(args.workers, args.steps))

@@ -21,7 +21,7 @@ async def ask(handle):
     assert whole and whole == "".join(pieces), (whole, pieces)
 
 example, model, defaults, port = sys.argv[1:]
-with connected(None, ranks=1):
+with connected(None, actors=5):
     exec(example)
     serve.start(http_options={"port": int(port)})
     args = {"model": model, "device": "cpu", "standby": False, "generation_config": defaults}
