@@ -13,6 +13,7 @@ from execution import warmup
 from execution.budget import Footprint
 from execution.devices import adopt_device
 from execution.integrity import SealedPool, weights_checksum
+from execution.precompiling import precompiling
 from execution.regions import Region
 from execution.runner import Runner
 from execution.swapping import Swapper
@@ -33,7 +34,8 @@ class Rank:
         if rendezvous:
             group.join(rendezvous, self._device)
         self._weights = Region.map(weights, self._device)
-        self.runner = Runner(setup, self._weights.tensors, backends, group, self._device)
+        with precompiling(setup, self._weights.tensors):
+            self.runner = Runner(setup, self._weights.tensors, backends, group, self._device)
         warmup.load_kernels(self.runner)
         torch.cuda.empty_cache()
 

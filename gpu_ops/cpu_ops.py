@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from gpu_ops.torch_ops import TorchOps
 
 _SMALL_WEIGHT = 2**17  # elements; below it, oneDNN's set-up for each new shape outweighs its gain
 _VECTOR_ROWS = 4  # up to here, reading the weight is all the cost, and MKL does it best
@@ -15,21 +15,16 @@ class CpuOps(TorchOps):
 
     checksum_words = 2**19  # a copy that malloc reuses, where a larger one is mapped afresh
 
-    def product(
-        self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
+    def multiply(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None
     ) -> Tensor:
-        weight, bias, packing = linear
         if x.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT or len(x) <= _VECTOR_ROWS:
-            return super().product(x, linear, norm, gated, onto)
-        x = self.normalize(x, norm) if norm else x
-        weight = self.dequantize(weight, packing, x.dtype) if packing else weight
+            return super().multiply(x, weight, bias, onto)
         # oneDNN repacks its second operand on every call, so that is the smaller one.
         out = _times(weight, x).T.contiguous() if len(x) <= _FEW_ROWS else _times(x, weight)
         if bias is not None:
             out += bias
-        if onto is not None:
-            return onto.add_(out)
-        return self.gate(out) if gated else out
+        return out if onto is None else onto.add_(out)
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:

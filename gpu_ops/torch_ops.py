@@ -16,6 +16,7 @@ class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs], or packed codes
     bias: Tensor | None = None
     packing: Packing | None = None
+    successor: Tensor | None = None  # the weight that is read next, which a kernel may prefetch
 
     @property
     def is_sorted(self) -> bool:
@@ -66,14 +67,19 @@ class TorchOps:
         self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
     ) -> Tensor:
         """Normalize, multiply, then gate or add to `onto`. Subclasses fuse what they can."""
-        weight, bias, packing = linear
+        weight, packing = linear.weight, linear.packing
         x = self.normalize(x, norm) if norm else x
         weight = self.dequantize(weight, packing, x.dtype) if packing else weight
-        if onto is not None:
-            onto.addmm_(x, weight.T)
-            return onto if bias is None else onto.add_(bias)
-        out = F.linear(x, weight, bias)
+        out = self.multiply(x, weight, linear.bias, onto)
         return self.gate(out) if gated else out
+
+    def multiply(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None
+    ) -> Tensor:
+        if onto is None:
+            return F.linear(x, weight, bias)
+        onto.addmm_(x, weight.T)
+        return onto if bias is None else onto.add_(bias)
 
     def dequantize(self, weight: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
         return dequantize(weight, packing, dtype)

@@ -24,20 +24,25 @@ def _linear(name: str, table: WeightTable, tensors: dict[str, Tensor]) -> Linear
     return Linear(tensors[name], tensors.get(f"{name}.bias"), packing)
 
 
+def output_head(model: ModelSpec, table: WeightTable, weights: dict[str, Tensor]) -> Linear:
+    return _linear("embedding" if model.tied_embeddings else "head", table, weights)
+
+
 class Layer:
     def __init__(
         self, model: ModelSpec, index: int, table: WeightTable, weights: dict[str, Tensor]
     ) -> None:
-        def linear(name: str) -> Linear:
-            return _linear(f"{index}.{name}", table, weights)
+        def linear(name: str, successor: str | None = None) -> Linear:
+            own = _linear(f"{index}.{name}", table, weights)
+            return own._replace(successor=weights[f"{index}.{successor}"]) if successor else own
 
         def norm(name: str) -> Norm:
             return Norm(weights[f"{index}.{name}"], model.norm_eps)
 
         self.attention_norm, self.mlp_norm = norm("attention_norm"), norm("mlp_norm")
         self.qk_norms = (norm("q_norm"), norm("k_norm")) if model.qk_norm else None
-        self.qkv, self.out = linear("qkv"), linear("out")
-        self.gate_up, self.down = linear("gate_up"), linear("down")
+        self.qkv, self.out = linear("qkv", "out"), linear("out", "gate_up")
+        self.gate_up, self.down = linear("gate_up", "down"), linear("down")
         self.kv_scales = weights.get(f"{index}.kv_scales")  # [2, KV heads], for an FP8 pool
         self.index = index
 
@@ -56,7 +61,7 @@ class Decoder:
         table = weight_table(model, shard)
         self._layers = [Layer(model, index, table, weights) for index in shard.layers]
         if shard.last_stage:
-            self._head = _linear("embedding" if model.tied_embeddings else "head", table, weights)
+            self._head = output_head(model, table, weights)
         lanes = plan_shards(model, shard.lanes, [1])
         self._head_widths = [len(lane.heads) * model.head_size for lane in lanes]
         self._inner_widths = [len(lane.inner) for lane in lanes]

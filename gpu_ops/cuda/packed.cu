@@ -103,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS) multiply(
         Words weights[ROWS][LOADS];
 #pragma unroll
         for (int r = 0; r < ROWS; r++)
-            load_item(weights[r], codes + (long long)(first_row[r / 4] + r % 4) * items * LOADS, item);
+            load_item(
+                weights[r], codes + (long long)(first_row[r / 4] + r % 4) * items * LOADS, item);
 #pragma unroll
         for (int first_run = 0; first_run < 4; first_run += RUNS) {
             Words factor[2];
@@ -122,7 +123,8 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS) multiply(
                     if (gain) gains = *(const Run*)(gain + at);
 #pragma unroll
                     for (int t = 0; t < TOKENS; t++)
-                        values[t] = *(const Run*)(x + min(first_token + t, tokens - 1) * inputs + at);
+                        values[t] =
+                            *(const Run*)(x + min(first_token + t, tokens - 1) * inputs + at);
                 }
 #pragma unroll
                 for (int n = 0; n < 8; n++) {
@@ -137,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS) multiply(
                         value *= LIFT / place_value(run, n);
 #pragma unroll
                         for (int r = 0; r < ROWS; r++)
-                            dots[t][r] = exact_fma(tiny_code(weights[r], run, n), value, dots[t][r]);
+                            dots[t][r] =
+                                exact_fma(tiny_code(weights[r], run, n), value, dots[t][r]);
                     }
                 }
             }

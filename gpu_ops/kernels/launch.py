@@ -30,7 +30,7 @@ def chip(device: torch.device) -> Chip:
 def overlapping(device: torch.device) -> dict[str, Any]:
     """Launch options that let a kernel start while the one before it ends, from Hopper on.
 
-    Such a kernel must call `await_inputs` before it touches anything that a step changes.
+    Such a kernel must wait, as `await_inputs` does, before it touches anything that a step changes.
     """
     able = chip(device).hopper_or_later
     return {"OVERLAP": able, "launch_pdl": able}
@@ -41,3 +41,21 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(address: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Have one thread ask for these bytes to be brought to the L2 cache. From Hopper on."""
+    tl.inline_asm_elementwise(
+        """{
+            .reg .pred first;
+            mov.u32 $0, %tid.x;
+            setp.eq.u32 first, $0, 0;
+            @first cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=r,l,r",
+        [address.to(tl.int64), tl.full((), BYTES, tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -8,9 +8,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gpu_ops.kernels.launch import await_inputs, overlapping
+from gpu_ops.kernels.launch import overlapping, prefetch
 from gpu_ops.torch_ops import Linear, Norm
+
+# Memory idles while a product's last programs end, so they fetch the start of the next matrix.
+_PREFETCHERS, _PREFETCHED_BYTES = 2048, 6 * 2**20
 
 
 class Tiling(NamedTuple):
@@ -30,11 +34,15 @@ def matvec(
     outputs, inputs = linear.weight.shape
     outputs //= 2 if gated else 1
     out = x.new_empty(1, outputs) if onto is None else onto
-    rows, columns, warps = tiling or Tiling(2, min(1024, triton.next_power_of_2(inputs)), 2)
+    rows, columns, warps = tiling or (Tiling(2, 512, 1) if gated else Tiling(4, 1024, 4))
     gain, eps = norm or (None, 0.0)
-    _matvec[(triton.cdiv(outputs * (2 if gated else 1), rows),)](
+    programs, successor = triton.cdiv(len(linear.weight), rows), linear.successor
+    prefetchers = min(programs, _PREFETCHERS)
+    ahead = 0 if successor is None else min(successor.nbytes, _PREFETCHED_BYTES)
+    _matvec[(programs,)](
         x,
         linear.weight,
+        successor,
         linear.bias,
         gain,
         out,
@@ -44,7 +52,9 @@ def matvec(
         GATED=gated,
         ONTO=onto is not None,
         ROWS=rows,
-        COLUMNS=columns,
+        COLUMNS=min(columns, triton.next_power_of_2(inputs)),
+        FIRST_PREFETCHER=programs - prefetchers,
+        PREFETCH=ahead // prefetchers // 128 * 128,
         num_warps=warps,
         **overlapping(x.device),
     )
@@ -55,6 +65,7 @@ def matvec(
 def _matvec(
     x: tl.tensor,
     weight: tl.tensor,
+    successor: tl.tensor,
     bias: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
@@ -65,21 +76,30 @@ def _matvec(
     ONTO: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    FIRST_PREFETCHER: tl.constexpr,
+    PREFETCH: tl.constexpr,  # bytes by each of them
     OVERLAP: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    if GATED:  # each gate row beside its up row
-        rows = tl.minimum(rows // 2, OUTPUTS - 1) + rows % 2 * OUTPUTS
-    else:
+    RESULTS: tl.constexpr = ROWS // 2 if GATED else ROWS
+    RAGGED: tl.constexpr = OUTPUTS % RESULTS != 0
+    order = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = order // 2 if GATED else order
+    if RAGGED:
         rows = tl.minimum(rows, OUTPUTS - 1)
+    if GATED:  # each gate row beside its up row
+        rows += order % 2 * OUTPUTS
     columns = tl.arange(0, COLUMNS)[None, :]
     source = weight + rows[:, None].to(tl.int64) * INPUTS + columns
     # Weights don't depend on the kernel before, so the first tile is read while that one ends.
     tile = tl.load(source, columns < INPUTS, 0.0, eviction_policy="evict_first")
-    await_inputs(OVERLAP)
+    if OVERLAP:
+        gdc_wait()
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     squares = tl.zeros((1, COLUMNS), tl.float32)
     for start in range(0, INPUTS, COLUMNS):
+        # Any sooner, the next kernel's programs would take up room only to wait.
+        if OVERLAP and start == INPUTS * 3 // 4 // COLUMNS * COLUMNS:
+            gdc_launch_dependents()
         ahead = start + COLUMNS
         following = tl.load(
             source + ahead, ahead + columns < INPUTS, 0.0, eviction_policy="evict_first"
@@ -91,6 +111,9 @@ def _matvec(
             part *= tl.load(gain + start + columns, inside, 0.0).to(tl.float32)
         sums += tile.to(tl.float32) * part
         tile = following
+    turn = tl.program_id(0) - FIRST_PREFETCHER
+    if OVERLAP and PREFETCH > 0 and turn >= 0:
+        prefetch(successor.to(tl.int64) + turn * PREFETCH, PREFETCH)
     result = tl.sum(sums, 1)
     if gain is not None:
         result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
@@ -99,7 +122,8 @@ def _matvec(
     if GATED:
         gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
         result = gates * tl.sigmoid(gates) * ups
-    at = tl.program_id(0) * result.shape[0] + tl.arange(0, result.shape[0])
+    at = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)
+    real = at < OUTPUTS if RAGGED else None
     if ONTO:
-        result += tl.load(out + at, at < OUTPUTS).to(tl.float32)
-    tl.store(out + at, result, at < OUTPUTS)
+        result += tl.load(out + at, real).to(tl.float32)
+    tl.store(out + at, result, real)

@@ -16,6 +16,9 @@ GROUPED, ODD = (8, 2, 128), (9, 3, 64)  # heads, KV heads, head size
 # (start, count) pieces: lengths on and beside page edges, cached prefixes, and a long decode.
 MIXED = [(0, 1), (15, 1), (16, 1), (700, 1), (0, 16), (0, 75), (48, 17), (130, 62), (31, 1)]
 
+# Heads of 128 have a kernel of their own on Hopper.
+each_kernel = pytest.mark.parametrize("shape", [ODD, (7, 1, 128)] if GPU else [ODD], ids=str)
+
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
@@ -51,22 +54,27 @@ def test_float32_with_an_unusual_head_size(backend):
     assert attention_error(backend((2, 2, 24), torch.float32), MIXED) < TOLERANCE[torch.float32]
 
 
-def test_sliding_window(backend):
-    assert attention_error(backend(ODD, window=50), MIXED, 50) < TOLERANCE[HALF]
+@each_kernel
+def test_sliding_window(backend, shape):
+    assert attention_error(backend(shape, window=50), MIXED, 50) < TOLERANCE[HALF]
 
 
-@pytest.mark.parametrize("block_size", [1, 24])
-def test_other_block_sizes(backend, block_size):
-    assert attention_error(backend(ODD, block_size=block_size), MIXED[:6]) < TOLERANCE[HALF]
+@each_kernel
+@pytest.mark.parametrize("block_size", [1, 24, 48] if GPU else [1, 24])
+def test_other_block_sizes(backend, shape, block_size):
+    assert attention_error(backend(shape, block_size=block_size), MIXED[:6]) < TOLERANCE[HALF]
 
 
 @pytest.mark.skipif(not GPU, reason="too slow to interpret")
-def test_a_large_prompt(backend):
-    assert attention_error(backend(GROUPED), [(90, 1), (1000, 2500)]) < TOLERANCE[HALF]
+@pytest.mark.parametrize(("dtype", "window"), [(HALF, 0), (torch.float16, 300)], ids=str)
+def test_a_large_prompt(backend, dtype, window):
+    attention = backend(GROUPED, dtype, window=window)
+    assert attention_error(attention, [(90, 1), (1000, 2500)], window) < TOLERANCE[dtype]
 
 
-def test_decodes_that_share_a_prefix(backend):
-    attention = backend((4, 1, 64))
+@pytest.mark.parametrize("size", [64, 128] if GPU else [64])
+def test_decodes_that_share_a_prefix(backend, size):
+    attention = backend((4, 1, size))
     pieces = [(528 + 9 * n, 1) for n in range(36)] + [(528, 20)]
     assert attention_error(attention, pieces, shared_blocks=33) < TOLERANCE[HALF]
     if hasattr(attention, "grain"):

@@ -52,7 +52,7 @@ def main():
     for sparse in (False, True):
         case.layer(TritonParts, sparse).attend(0, case.queries, *case.pool, case.queries.clone())
     norm = Norm(torch.ones(4096, dtype=dtype), 1e-5)
-    linear = Linear(torch.zeros(64, 4096, dtype=dtype))
+    linear = Linear(torch.zeros(64, 4096, dtype=dtype), successor=norm.gain)
     for x in (norm.gain[None], norm.gain.repeat(2, 1)):
         ops.project_gated(x, linear, norm)
         ops.project_onto(x[:, :64].clone(), x, linear)

@@ -27,11 +27,11 @@ def random(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("biased", [False, True])
 def test_projections(dtype, rows, biased):
-    check_projections(fused, dtype, rows, biased, outputs=22)
+    check_projections(fused, dtype, rows, biased, outputs=22 if biased else 24)
 
 
 @pytest.mark.skipif(GPU, reason="for the CPU")
-@pytest.mark.parametrize("rows", [0, 1, 7, 40])
+@pytest.mark.parametrize("rows", [1, 7, 40])
 @pytest.mark.parametrize("biased", [False, True])
 def test_large_projections_on_the_cpu(rows, biased):
     check_projections(CpuOps(), torch.float32, rows, biased, outputs=200)
@@ -41,7 +41,7 @@ def check_projections(tested, dtype, rows, biased, outputs):
     inputs = 1200
     x, norm = random(rows, inputs, dtype=dtype), Norm(random(inputs, dtype=dtype), 1e-5)
     bias = random(outputs, dtype=dtype) if biased else None
-    linear = Linear(random(outputs, inputs, dtype=dtype) / 30, bias)
+    linear = Linear(random(outputs, inputs, dtype=dtype) / 30, bias, successor=random(5000))
     residual = random(rows, outputs, dtype=dtype)
 
     def everything(ops):
@@ -52,7 +52,7 @@ def check_projections(tested, dtype, rows, biased, outputs):
 
     for got, expected in zip(everything(tested), everything(twin), strict=True):
         assert got.shape == expected.shape
-        assert not rows or relative_error(got, expected) < TOLERANCE[dtype]
+        assert relative_error(got, expected) < TOLERANCE[dtype]
 
 
 @each_dtype

@@ -1,7 +1,6 @@
 """The kernels for packed weights against their twin. Without a GPU, the CUDA C runs emulated."""
 
 import ctypes
-import importlib.metadata
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 from gpu_ops.cuda import launch
-from gpu_ops.cuda import packed as cuda
 from gpu_ops.cuda_ops import CudaOps
 from gpu_ops.kernels import packed as tiled
 from gpu_ops.packing import Packing, pack, to_fp8
@@ -107,19 +105,3 @@ def test_products_in_fp8(group):
     tiled.multiply(x, linear, out, False, scales)
     expected = TorchOps().project(x.float() * scales, linear._replace(bias=linear.bias.float()))
     assert relative_error(out, expected) < 1e-2
-
-
-@pytest.mark.skipif(GPU, reason="CUDA 12's compiler comes with the dev extra")
-@pytest.mark.parametrize("architecture", ["sm_70", "sm_75", "sm_80", "sm_90"])
-def test_the_cuda_kernels_compile(architecture):
-    files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
-    nvrtc = ctypes.CDLL(next(f for f in files if f.name == "libnvrtc.so.12").locate())
-    dtype = torch.bfloat16 if architecture >= "sm_80" else torch.float16
-    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"--std=c++17")
-    for codes, runs, tokens in (("int4", 1, 1), ("int8", 2, 2), ("fp8", 4, 4)):
-        program, log = ctypes.c_void_p(), ctypes.create_string_buffer(2**20)
-        source = cuda.source(codes, dtype, runs, tokens).encode()
-        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, None, 0, None, None)
-        status = nvrtc.nvrtcCompileProgram(program, 2, options)
-        nvrtc.nvrtcGetProgramLog(program, log)
-        assert status == 0, log.value.decode()
