@@ -71,7 +71,7 @@ def multiply(
     x_scales: Tensor | None = None,  # with these, `x` is FP8 and so are the products
     tiling: Tiling | None = None,
 ) -> None:
-    (weight, bias, packing), (tokens, inputs), outputs = linear, x.shape, len(linear.weight)
+    (weight, bias, packing, _), (tokens, inputs), outputs = linear, x.shape, len(linear.weight)
     assert packing
     factors = packing.factors if packing.codes == "fp8" else packing.factors.view(torch.int32)
     tiling = tiling or choose_tiling(x, outputs, len(factors) > 1)

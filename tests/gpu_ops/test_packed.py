@@ -40,7 +40,8 @@ def emulated(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         if not GPU:
-            patch.setattr(launch, "Kernel", build)
+            patch.setattr(launch, "compiled", build)
+            patch.setattr(launch, "Kernel", lambda function: function)
         yield
 
 
