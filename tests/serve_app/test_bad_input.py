@@ -164,6 +164,6 @@ def test_bodies_drawn_from_the_schema_get_no_500(server, route, form, sound):
         response = server.http.post(route, content=json.dumps(body))
         statuses.add(response.status_code)
         assert response.status_code < 500, body
-        for line in filter(None, response.text.replace("data: [DONE]", "").split("\n\n")):
+        for line in set(response.text.split("\n\n")) - {"", "data: [DONE]", ": keep-alive"}:
             assert ("error" in json.loads(line.removeprefix("data: "))) == response.is_error, body
     assert {200, 400} <= statuses
