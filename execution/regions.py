@@ -17,6 +17,8 @@ from contracts.hardware import GIB, RegionHandle, TensorShape
 
 _ALIGNMENT = 256
 CHUNK_BYTES = 2**16  # a region is a whole number of these, for checksums
+# Unless an allocation is a whole number of these, other processes read it up to 15% more slowly.
+_GPU_PAGE_BYTES = 2**21
 
 
 class Region:
@@ -46,7 +48,7 @@ class Region:
             return cls.map(RegionHandle(path.encode(), nbytes, table), device)
         runtime = _cupy().cuda.runtime
         try:
-            pointer = runtime.malloc(nbytes)
+            pointer = runtime.malloc(_round_up(nbytes, _GPU_PAGE_BYTES))
         except runtime.CUDARuntimeError as error:
             raise StartupError(
                 f"Can't allocate {nbytes / GIB:.1f} GiB on the GPU ({error}). Free the GPU, or "

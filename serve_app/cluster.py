@@ -14,6 +14,19 @@ from contracts.errors import StartupError
 _FORWARDED = ("NCCL_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_")
 _SERVE_ACTORS = 3  # the controller, the proxy and the replica
 
+# Events reach Serve's proxy over gRPC, for half the work of a Ray generator.
+SERVE_OVER_GRPC = {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "grpc_proxy": "",  # or they take the way through this host's http_proxy
+}
+# The rest of Serve's settings for throughput, but for those that move the port.
+SERVE_TUNING = SERVE_OVER_GRPC | {
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+}
+
 
 def quiet_environment(home: Path) -> dict[str, str]:
     """Variables that keep a one-host Ray on loopback. Ray reads some when it is imported."""
@@ -29,10 +42,6 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is 127.0.0.1
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_worker_niceness": "0",
-        # Serve's own settings for throughput, but for those that move the port.
-        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-        "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
         "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore:This API is deprecated"),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -74,15 +83,18 @@ def _start_private(private_home: Path, actors: int) -> None:
     home = str(Path.home())
     (private_home / "real_home.py").write_text(f"import os\nos.environ['HOME'] = {home!a}\n")
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(private_home)]))
-    os.environ.update(quiet_environment(private_home), PYTHONPATH=paths)
+    os.environ.update(quiet_environment(private_home) | SERVE_TUNING, PYTHONPATH=paths)
+    processes, modules = actors + _SERVE_ACTORS, ["real_home"]
+    if len(os.sched_getaffinity(0)) >= processes:
+        modules.append("ray.serve")  # side by side, where Serve's actors would do it in turn
     import ray
 
     ray.init(
         "local",
-        num_cpus=actors + _SERVE_ACTORS,
+        num_cpus=processes,
         object_store_memory=512 * 2**20,
         include_dashboard=False,
         logging_level=logging.ERROR,
-        _system_config={"preload_python_modules": ["real_home"]},
+        _system_config={"preload_python_modules": modules},
     )
     os.environ["HOME"] = home

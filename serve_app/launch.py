@@ -8,13 +8,14 @@ import signal
 import socket
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from contracts.errors import StartupError
 from contracts.settings import Settings
 from modeling.files import model_folder, read_quantization
-from serve_app.cluster import connected
+from serve_app.cluster import SERVE_OVER_GRPC, connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -36,12 +37,10 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
         _start_serve(application, host, port, shared=bool(ray_address))
         try:
             ingress = _deploy(_with_absolute_paths(settings), application)
-            stop = threading.Event()
-            _on_stop_signals(lambda *_: stop.set())
-            _say(_greeting(name, host, port))
-            stop.wait()
+            with suppress(KeyboardInterrupt):
+                _say(_greeting(name, host, port))
+                threading.Event().wait()
             _say("Stopping once the open requests finish. Signal again to stop now.")
-            _on_stop_signals(signal.default_int_handler)
             ingress.drain.remote().result()
             serve.delete(application)
         except BaseException:
@@ -69,8 +68,10 @@ def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
     # A failed start is reported in one line. The replica's own errors still show.
     logging.getLogger("ray.serve").disabled = True
     silent = None if shared else {"log_level": "CRITICAL"}
+    over_grpc = {"runtime_env": {"env_vars": SERVE_OVER_GRPC}} if shared else None
     try:
-        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=silent)
+        address = {"host": host, "port": port}
+        serve.start("HeadOnly", address, logging_config=silent, controller_options=over_grpc)
     except Exception as error:
         raise StartupError(f"Ray Serve didn't start: {error}") from None
     client: Any = _get_global_client()

@@ -21,6 +21,7 @@ from execution.budget import (
     weight_bytes,
 )
 from modeling.files import read_model_spec
+from serve_app.cluster import SERVE_TUNING
 from serve_app.text import Text
 
 # Compute capability, and the usual memory in GB.
@@ -120,7 +121,11 @@ def print_plan(ranks: list[RankSetup]) -> None:
 def serve_config(settings: Settings, host: str, port: int) -> str:
     args: dict[str, Any] = settings.model_dump(mode="json", exclude_unset=True, exclude={"api_key"})
     application = {"name": "stillup", "import_path": "serve_app:build_app", "args": args}
-    config = {"http_options": {"host": host, "port": port}, "applications": [application]}
+    config = {
+        "http_options": {"host": host, "port": port},
+        "controller_options": {"runtime_env": {"env_vars": SERVE_TUNING}},
+        "applications": [application],
+    }
     note = "# The key is left out: start the head node with STILLUP_API_KEY.\n" * bool(
         settings.api_key
     )

@@ -16,7 +16,7 @@ from serve_app.metrics import Metrics
 
 # What Serve's proxy carries with time to spare. It gives no back-pressure, so the ingress keeps
 # to this itself: under load, one event holds several tokens.
-_EVENTS_PER_SECOND = 3000
+_EVENTS_PER_SECOND = 1600
 _SILENCE_SECONDS = 5.0
 
 

@@ -1,14 +1,15 @@
 import pytest
 
-from tests.support.server import Server
+from tests.support.server import Server, free_port
 
 
 @pytest.fixture(scope="package")
 def shared_server(tiny):
     flags = ["--served-model-name", "tiny", "alias", "--num-gpu-blocks-override", 512]
-    with Server(
-        tiny, *flags, "--max-num-seqs", 32, "--max-queued-requests", 32, "--no-standby"
-    ) as server:
+    flags += ["--max-num-seqs", 32, "--max-queued-requests", 32, "--no-standby"]
+    # Traffic between its own processes must not heed this.
+    dead_proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
+    with Server(tiny, *flags, env=dead_proxy) as server:
         yield server
 
 

@@ -95,3 +95,10 @@ def test_tokens_there_and_back(server):
     assert reply["count"] == 4 and reply["max_model_len"] == 4096
     assert server.http.post("/detokenize", json=reply).json() == {"prompt": "né</s>"}
     assert server.http.get("/tokenizer_info").json()["eos_token"] == "</s>"
+
+
+def test_a_reply_larger_than_grpc_takes_by_default(server):
+    reply = server.complete(
+        prompt=list(range(2, 202)) * 5, n=12, echo=True, logprobs=20, max_tokens=1
+    )
+    assert reply.status_code == 200 and len(reply.content) > 4 * 2**20

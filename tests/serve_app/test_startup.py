@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serve_app.cluster import quiet_environment
+from serve_app.cluster import SERVE_TUNING, quiet_environment
 from tests.support.server import ROOT, Server, free_port, wait_for
 
 
@@ -38,8 +38,9 @@ def test_a_busy_port(tiny):
         assert "Can't listen" in failure(tiny, port=taken.getsockname()[1])
 
 
-def test_too_little_memory(tiny):
-    assert "Too little memory" in failure(tiny, "--num-gpu-blocks-override", 10**9, "--no-standby")
+def test_too_little_memory_for_a_model_that_actors_find_in_the_home_folder(tiny):
+    flags = "--num-gpu-blocks-override", 10**9, "--no-standby"
+    assert "Too little memory" in failure(f"~/{tiny.name}", *flags, env={"HOME": str(tiny.parent)})
 
 
 def test_serve_run_from_an_installed_wheel(tiny, tmp_path):
@@ -57,12 +58,17 @@ def test_serve_run_from_an_installed_wheel(tiny, tmp_path):
     config = yaml.safe_load((ROOT / "configs/cpu.yaml").read_text())
     config["http_options"]["port"] = port = free_port()
     config["applications"][0]["args"] |= {"model": str(tiny), "standby": False}
+    tuning = yaml.safe_load((ROOT / "configs/one-gpu.yaml").read_text())["controller_options"]
+    config["controller_options"] = tuning
     home.mkdir()
     (home / "cpu.yaml").write_text(yaml.safe_dump(config))
     command = [Path(sys.executable).with_name("serve"), "run", "cpu.yaml"]
     env = quiet_environment(home) | {"PYTHONPATH": str(site)}
     with Server(command=command, port=port, env=env, cwd=home) as server:
         assert len(server.stream(prompt="Hello", max_tokens=5).result()) == 5
+        for title in ("ProxyActor", "ServeReplica"):
+            [process] = [p for p in server.family() if title in p.cmdline()[0]]
+            assert SERVE_TUNING.items() <= process.environ().items()
         server.process.kill()
         wait_for(lambda: not server.family(), 60)
 
