@@ -42,6 +42,8 @@ def adopt_device(device: Device, ranks_on_node: int) -> torch.device:
     if device.is_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = device.uuid
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    # Some are left to the other actors, since one interrupted thread stalls all of a product's.
+    cores -= min(2, cores // 4)
     torch.set_num_threads(1 if device.is_gpu else max(1, cores // ranks_on_node))
     return torch.device("cuda:0" if device.is_gpu else "cpu")
 
