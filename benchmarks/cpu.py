@@ -4,6 +4,7 @@ python -m benchmarks.cpu [MODEL]
 """
 
 import asyncio
+import statistics
 import sys
 import time
 
@@ -20,13 +21,11 @@ def bodies(turn):
     return [request_body(2 * (turn * REQUESTS + n), PROMPT, OUTPUT) for n in range(REQUESTS)]
 
 
-def best_rate(answer):
-    seconds = []
-    for turn in range(2):
+def rates(answer, turns):
+    for turn in range(turns):
         began = time.perf_counter()
         answer(bodies(turn))
-        seconds.append(time.perf_counter() - began)
-    return REQUESTS * OUTPUT / min(seconds)
+        yield REQUESTS * OUTPUT / (time.perf_counter() - began)
 
 
 def main(name):
@@ -42,10 +41,14 @@ def main(name):
             answers = await asyncio.gather(*(client.stream(Answer(body)) for body in batch))
         assert all(answer.complete for answer in answers)
 
-    print(f"transformers: {best_rate(generate):.1f} tokens/s")
+    # Before and after, since a host's speed drifts. Even an idle server would slow it.
+    theirs = [*rates(generate, 2)]
     with Server(name) as server:
         server.until_ready()
-        print(f"Stillup: {best_rate(lambda batch: asyncio.run(ask(batch))):.1f} tokens/s")
+        ours = [*rates(lambda batch: asyncio.run(ask(batch)), 4)]
+    theirs += rates(generate, 2)
+    for side, each in {"transformers": theirs, "Stillup": ours}.items():
+        print(f"{side}: {statistics.median(each):.0f} tokens/s ({min(each):.0f}-{max(each):.0f})")
 
 
 if __name__ == "__main__":

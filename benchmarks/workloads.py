@@ -72,6 +72,11 @@ WORKLOADS = {
     "half-json": half_json,
     "penalized": penalized,
 }
+USUAL = ["single", "chat", "flood", "prefix", "long", "mixed"]
+LINE = (
+    "{out_tok_s:8} tokens/s; medians: first token {ttft_p50_ms} ms, then {tpot_p50_ms} ms each; "
+    "p99 gap {gap_p99_ms} ms"
+)
 
 
 async def timed(http, body):
@@ -103,17 +108,26 @@ async def measure(http, load):
     first = statistics.median(times[0] for times, _ in answers)
     each = statistics.median((times[-1] - times[0]) / max(1, n - 1) for times, n in answers)
     gaps = sorted(b - a for times, _ in answers for a, b in itertools.pairwise(times)) or [0]
-    return (
-        f"{rate:8.1f} tokens/s; medians: first token {first * 1e3:.1f} ms, "
-        f"then {each * 1e3:.2f} ms each; p99 gap {gaps[len(gaps) * 99 // 100] * 1e3:.0f} ms"
-    )
+    return {
+        "out_tok_s": round(rate, 1),
+        "ttft_p50_ms": round(first * 1e3, 1),
+        "tpot_p50_ms": round(each * 1e3, 2),
+        "gap_p99_ms": round(gaps[len(gaps) * 99 // 100] * 1e3, 1),
+    }
+
+
+async def measure_all(http, names):
+    await measure(http, uniform(64, 128, 256, 16, random.Random()))  # a warm-up
+    results = {}
+    for name in names:
+        results[name] = await measure(http, WORKLOADS[name](random.Random(name)))
+        print(f"{name:10}", LINE.format(**results[name]), flush=True)
+    return results
 
 
 async def main(url, names):
     async with Client(url) as client:
-        await measure(client.http, uniform(64, 128, 256, 16, random.Random()))  # a warm-up
-        for name in names:
-            print(f"{name:10}", await measure(client.http, WORKLOADS[name](random.Random(name))))
+        await measure_all(client.http, names)
 
 
 if __name__ == "__main__":
@@ -121,4 +135,4 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     args = parser.parse_args()
-    asyncio.run(main(args.url, args.names or list(WORKLOADS)[:6]))
+    asyncio.run(main(args.url, args.names or USUAL))
