@@ -20,3 +20,4 @@ controller_options:  # for throughput: see docs/deploying.md
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
+      RAY_SERVE_PROXY_GC_THRESHOLD: "5000"

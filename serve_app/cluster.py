@@ -13,6 +13,7 @@ from contracts.errors import StartupError
 
 _FORWARDED = ("NCCL_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_")
 _SERVE_ACTORS = 3  # the controller, the proxy and the replica
+GC_THRESHOLD = 5000  # at Python's 700, collections take a twelfth of a busy event loop
 
 # Events reach Serve's proxy over gRPC, for half the work of a Ray generator.
 SERVE_OVER_GRPC = {
@@ -25,6 +26,7 @@ SERVE_TUNING = SERVE_OVER_GRPC | {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_PROXY_GC_THRESHOLD": str(GC_THRESHOLD),
 }
 
 

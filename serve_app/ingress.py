@@ -20,6 +20,7 @@ from contracts.requests import Vocabulary
 from contracts.settings import Settings, parse_settings
 from modeling.files import read_model_spec
 from serve_app.bodies import ChatBody, CompletionBody, validated
+from serve_app.cluster import GC_THRESHOLD
 from serve_app.engine import Engine
 from serve_app.metrics import Scrape
 from serve_app.replies import Json
@@ -55,6 +56,7 @@ class Ingress:
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
         log.info(f"Requests need {'an' if settings.api_key else 'no'} API key.")
         gc.freeze()  # a full collection of transformers' objects would stall every stream
+        gc.set_threshold(GC_THRESHOLD)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._service, self._scrape)

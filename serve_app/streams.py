@@ -13,10 +13,8 @@ from actors.child import abandon
 from contracts.errors import RequestError
 from contracts.requests import Finish, Opening, Progress, Score, Submission
 from serve_app.metrics import Metrics
+from serve_app.pace import Pace
 
-# What Serve's proxy carries with time to spare. It gives no back-pressure, so the ingress keeps
-# to this itself: under load, one event holds several tokens.
-_EVENTS_PER_SECOND = 1600
 _SILENCE_SECONDS = 5.0
 
 
@@ -73,6 +71,7 @@ class Streams:
     def __init__(self, metrics: Metrics, on_progress: Callable[[], None]) -> None:
         self._metrics, self._on_progress = metrics, on_progress
         self.preemptions = 0
+        self._pace = Pace()
         self._open: dict[int, Stream] = {}
         self._unsent: dict[int, Stream] = {}
         self._cancelled: list[int] = []
@@ -138,7 +137,7 @@ class Streams:
                 self._on_progress()
 
     def _deliver(self, batch: Iterable[Progress], now: float) -> None:
-        interval, metrics, tokens = len(self._open) / _EVENTS_PER_SECOND, self._metrics, 0
+        interval, metrics, tokens = self._pace.interval(len(self._open)), self._metrics, 0
         for progress in batch:
             stream = self._open.get(progress.id)
             if stream is None or progress.position != len(stream.answer):
