@@ -16,7 +16,7 @@ PANELS = {
     "flood": ("256 short requests", *RATE),
     "prefix": ("64 with a shared prefix", *RATE),
     "long": ("32,000-token prompt", "ttft_p50_ms", "ms to the first token, lower is better"),
-    "start_s": ("Start", None, "seconds to the first answer, lower is better"),
+    "start_s": ("Start to first answer", None, "seconds, lower is better"),
 }
 COLOURS = ["#2a6f97", "#adb5bd", "#89c2d9", "#6c757d"]
 

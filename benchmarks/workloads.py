@@ -117,7 +117,8 @@ async def measure(http, load):
 
 
 async def measure_all(http, names):
-    await measure(http, uniform(64, 128, 256, 16, random.Random()))  # a warm-up
+    for sampling in ({}, {"top_p": 0.9}):  # a server may compile kernels on their first use
+        await measure(http, uniform(64, 128, 256, 16, random.Random(), **sampling))
     results = {}
     for name in names:
         results[name] = await measure(http, WORKLOADS[name](random.Random(name)))

@@ -17,8 +17,7 @@ from contracts.hardware import GIB, RegionHandle, TensorShape
 
 _ALIGNMENT = 256
 CHUNK_BYTES = 2**16  # a region is a whole number of these, for checksums
-# Unless an allocation is a whole number of these, other processes read it up to 15% more slowly.
-_GPU_PAGE_BYTES = 2**21
+_GPU_PAGE_BYTES = 2**21  # the driver shares memory between processes in whole pages
 
 
 class Region:
