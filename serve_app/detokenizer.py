@@ -16,18 +16,18 @@ class Detokenizer:
         preceding: Sequence[int] = (),
         stops: Sequence[str] = (),
         keep_stop: bool = False,
-        skip_special_tokens: bool = True,
-        markers: Collection[int] = (),
+        hidden: Collection[int] = (),
     ) -> None:
         """With the `preceding` tokens, the first word keeps its leading space.
 
-        `markers` are special tokens that are shown even so, for a parser to find.
+        `hidden` tokens have no text. The codec can only hide every special token or none, and
+        parsers need to see some.
         """
         self._codec, self._stops, self._keep_stop = codec, stops, keep_stop
-        self._skip_special, self._markers = skip_special_tokens, markers
-        contexts = (list(preceding[-count:]) for count in _CONTEXT_TOKENS)
-        whole = (c for c in contexts if not codec.decode(c, skip_special_tokens).endswith(_BROKEN))
-        self._stream = DecodeStream(next(whole, []), skip_special_tokens)
+        self._hidden = hidden
+        contexts = ([t for t in preceding[-count:] if t not in hidden] for count in _CONTEXT_TOKENS)
+        whole = (context for context in contexts if not self._decode(context).endswith(_BROKEN))
+        self._stream = DecodeStream(next(whole, []), skip_special_tokens=False)
         self._undecoded: list[int] = []
         self._held = ""
         self.stopped_by: str | None = None
@@ -35,14 +35,15 @@ class Detokenizer:
 
     def feed(self, token: int) -> str:
         """The text that this token sets free. Feed no more once `stopped_by` is set."""
+        if token in self._hidden:
+            return ""
         self._undecoded.append(token)
         try:
             piece = self._stream.step(self._codec, token)
         except Exception:  # bytes that changed how earlier ones read; tokenizers has no subclass
-            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
-            piece = self._codec.decode([token], self._skip_special)
-        if piece is None and token in self._markers:
-            piece = self._codec.id_to_token(token)
+            # Any whole token will do as the context that keeps this one's leading space.
+            self._stream = DecodeStream([token], skip_special_tokens=False)
+            piece = self._stream.step(self._codec, token)
         if piece is None:
             return ""
         self._undecoded.clear()
@@ -50,8 +51,10 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What is left when the answer ends without a stop string."""
-        rest = self._codec.decode(self._undecoded, self._skip_special).rstrip(_BROKEN)
-        return self._release(rest) + self._held
+        return self._release(self._decode(self._undecoded).rstrip(_BROKEN)) + self._held
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._codec.decode(tokens, skip_special_tokens=False)
 
     def _release(self, piece: str) -> str:
         text = self._held + piece

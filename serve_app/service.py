@@ -108,11 +108,13 @@ class Service:
         ends = () if body.ignore_eos and not grammar else text.end_tokens
         stop_tokens = frozenset(body.stop_token_ids).union(token for token in ends if token < vocab)
         shown = set(map(text.codec.token_to_id, markers))
+        hidden = text.special_tokens - shown if body.skip_special_tokens else frozenset()
 
         def detokenizer(prompt: array) -> Detokenizer:
-            keep_stop, skip_special = body.include_stop_str_in_output, body.skip_special_tokens
             preceding = prompt if continues_prompt else ()
-            return Detokenizer(text.codec, preceding, body.stop, keep_stop, skip_special, shown)
+            return Detokenizer(
+                text.codec, preceding, body.stop, body.include_stop_str_in_output, hidden
+            )
 
         return Generation(
             self.engine, body, prompts, sampling, stop_tokens, detokenizer, scores_prompts

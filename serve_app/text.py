@@ -44,6 +44,8 @@ class Text:
         self.defaults = _sampling_defaults(settings.generation_config, own)
         self.template_text = str(self._template or self._tokenizer.chat_template or "")
         self._longest_token = max(map(len, self.codec.get_vocab()))
+        added = self.codec.get_added_tokens_decoder()
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         opener, closer = map(self.codec.token_to_id, (THOUGHT_OPENER, THOUGHT_CLOSER))
         thought = None if opener is None or closer is None else (opener, closer)
         self.vocabulary = Vocabulary(self.codec.to_str(), size, self.end_tokens or None, thought)

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders
@@ -37,9 +38,30 @@ def test_a_continuation_keeps_its_leading_space():
     assert Detokenizer(codec).feed(1) == "two"
 
 
-def test_it_keeps_it_after_a_character_that_is_spelled_in_bytes():
-    pieces = [f"<0x{byte:02X}>" for byte in "🙂\n".encode()] + ["▁two"]
+def byte_fallback_codec():
+    """Like Llama 2's and Mistral's, which spell rare characters in bytes."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁two"]
     codec = Tokenizer(BPE({piece: n for n, piece in enumerate(pieces)}, [], byte_fallback=True))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     codec.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    assert Detokenizer(codec, preceding=range(5)).feed(5) == " two"
+    codec.add_special_tokens(["<s>", "</think>"])
+    return codec
+
+
+def test_it_keeps_it_after_a_character_that_is_spelled_in_bytes():
+    assert Detokenizer(byte_fallback_codec(), preceding="🙂\n".encode()).feed(256) == " two"
+
+
+def test_it_keeps_it_after_a_stray_byte():
+    pieces = map(Detokenizer(byte_fallback_codec()).feed, [*"é".encode(), 0xFF, 256, 256])
+    assert "".join(pieces) == "é two two"
+
+
+@pytest.mark.parametrize("codec", [CODEC, byte_fallback_codec()])
+@given(before=texts, cut=st.integers(0, 3), after=texts)
+def test_nothing_from_before_a_marker_comes_out_after_it(codec, before, cut, after):
+    hidden, marker = map(codec.token_to_id, ["<s>", "</think>"])
+    detokenizer = Detokenizer(codec, hidden={hidden})
+    tokens = [*codec.encode(before).ids[: -cut or None], hidden, marker, *codec.encode(after).ids]
+    text = "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
+    assert "<s>" not in text and text.partition("</think>")[1:] == ("</think>", after)
