@@ -55,6 +55,10 @@ class Grammars:
         """Call it before any grammar arrives."""
         tokenizer = LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.end_tokens)
         self._vocabulary = vocabulary
+        # A thought is free, but to end in it would be to end with no answer.
+        self._in_thought = allocate_token_bitmask(1, vocabulary.size).view(np.uint32)[0]
+        for token in vocabulary.end_tokens or ():
+            self._in_thought[token // 32] &= ~np.uint32(1 << token % 32)
         self._threads = LLExecutor(min(_MASK_THREADS, len(os.sched_getaffinity(0))))
         self._compiled = functools.lru_cache(_KEPT_COMPILED)(
             lambda text: LLMatcher(tokenizer, text, log_level=0)
@@ -79,15 +83,16 @@ class Grammars:
         if not (followers := self._by_row(slots)):
             return
         self._catch_up()
-        if not (bound := {row: f for row, f in followers.items() if f.thought != "open"}):
-            return
-        bits = allocate_token_bitmask(len(bound), self._vocabulary.size)
-        matchers = [(follower.matcher, n) for n, follower in enumerate(bound.values())]
-        fill_next_token_bitmask_par(self._threads, matchers, bits)
-        for words, follower in zip(bits.view(np.uint32), bound.values(), strict=True):
-            if follower.thought == "allowed":
+        bits = allocate_token_bitmask(len(followers), self._vocabulary.size)
+        bound = [(f.matcher, n) for n, f in enumerate(followers.values()) if f.thought != "open"]
+        if bound:
+            fill_next_token_bitmask_par(self._threads, bound, bits)
+        for words, follower in zip(bits.view(np.uint32), followers.values(), strict=True):
+            if follower.thought == "open":
+                words[:] = self._in_thought
+            elif follower.thought == "allowed":
                 words[follower.opener // 32] |= 1 << follower.opener % 32
-        rows = upload(np.array(list(bound)), logits.device)
+        rows = upload(np.array(list(followers)), logits.device)
         self._ops.mask(logits, rows, upload(bits, logits.device))
 
     def expect(self, tokens: Tensor, slots: np.ndarray) -> None:

@@ -49,8 +49,21 @@ def chat(server, extra=None, **options):
 
 
 def test_the_client_parses_a_model(server):
-    reply = server.openai.chat.completions.parse(model="tiny", messages=HELLO, response_format=Trip)
+    reply = server.openai.chat.completions.parse(
+        model="tiny", messages=HELLO, response_format=Trip, seed=0
+    )
     assert isinstance(reply.choices[0].message.parsed, Trip)
+
+
+@pytest.mark.parametrize("eagerness_to_end", [-100, 100])
+def test_no_thought_spoils_the_answer_after_it(server, eagerness_to_end):
+    """Random thoughts often close in the middle of a character."""
+    bias = {models.END_THINK: 4, models.END: eagerness_to_end}
+    options = {"n": 16, "seed": 0, "logit_bias": bias, "response_format": Trip}
+    options["extra_body"] = {"chat_template_kwargs": {"opening": "<think>"}}
+    reply = server.openai.chat.completions.parse(model="tiny", messages=HELLO, **options)
+    assert all(isinstance(choice.message.parsed, Trip) for choice in reply.choices)
+    assert any(getattr(c.message, "reasoning", "").endswith("\ufffd") for c in reply.choices)
 
 
 @pytest.mark.parametrize(
