@@ -4,12 +4,14 @@ import os
 import signal
 import threading
 
+import psutil
 import pytest
 
+from serve_app.cluster import SERVE_OVER_GRPC
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.hardware import needs_gpu
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, alive, wait_for
 
 PROMPT = models.random_tokens(30)
 
@@ -98,6 +100,19 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
         "print(sum(g['state'] != 'REMOVED' for g in ray.util.placement_group_table().values()))"
     )
     assert cluster.python(groups) == "2"
+
+
+def test_the_command_serves_on_a_cluster_and_leaves_it_clean(cluster, tiny):
+    cluster.python("from ray import serve; serve.shutdown()")
+    with Server(tiny, "--ray-address", cluster.address, "--no-standby", env=cluster.env) as server:
+        stream = server.stream(prompt=PROMPT, max_tokens=200, temperature=0)
+        stream.reach(5)
+        actors = [psutil.Process(actor["pid"]) for actor in server.status()["actors"]]
+        assert SERVE_OVER_GRPC.items() <= actors[0].environ().items()
+        server.process.terminate()
+        assert stream.result() == models.reference_answer(tiny, PROMPT, 200)
+        assert server.process.wait(60) == 0
+        wait_for(lambda: not any(map(alive, actors)), 30)
 
 
 def test_a_failing_gpu_is_kept_out_of_use(cluster):
