@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +35,9 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
         application = f"stillup-{port}"
         _start_serve(application, host, port, shared=bool(ray_address))
         try:
-            ingress = _deploy(_with_absolute_paths(settings), application)
-            with suppress(KeyboardInterrupt):
-                _say(_greeting(name, host, port))
-                threading.Event().wait()
+            _run_until_signalled(settings, application, _greeting(name, host, port))
             _say("Stopping once the open requests finish. Signal again to stop now.")
-            ingress.drain.remote().result()
+            serve.get_app_handle(application).drain.remote().result()
             serve.delete(application)
         except BaseException:
             if ray_address:
@@ -86,13 +82,29 @@ def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
         )
 
 
-def _deploy(settings: Settings, application: str) -> Any:
+def _run_until_signalled(settings: Settings, application: str, greeting: str) -> None:
+    """Raises `KeyboardInterrupt` if no replica runs, and so there is nothing to drain."""
+    from ray import serve
+
+    try:
+        _deploy(_with_absolute_paths(settings), application)
+        _say(greeting)
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        # Ask, because requests arrive up to a second before `serve.run` returns.
+        status = serve.status().applications.get(application)
+        deployments = status.deployments.values() if status else []
+        if not any("RUNNING" in entry.replica_states for entry in deployments):
+            raise
+
+
+def _deploy(settings: Settings, application: str) -> None:
     from ray import serve
 
     from serve_app.ingress import deployment
 
     try:
-        return serve.run(deployment(settings), name=application)
+        serve.run(deployment(settings), name=application)
     except Exception as error:
         status = serve.status().applications.get(application)
         messages = [entry.message for entry in status.deployments.values()] if status else []

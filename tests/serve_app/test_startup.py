@@ -43,6 +43,14 @@ def test_too_little_memory_for_a_model_that_actors_find_in_the_home_folder(tiny)
     assert "Too little memory" in failure(f"~/{tiny.name}", *flags, env={"HOME": str(tiny.parent)})
 
 
+def test_a_signal_right_after_the_first_answer_drains_and_reports_no_crash(tiny):
+    with Server(tiny, "--no-standby") as server:
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert server.log.endswith("Signal again to stop now.\n"), server.log
+        wait_for(lambda: not server.family(), 20)
+
+
 def test_serve_run_from_an_installed_wheel(tiny, tmp_path):
     source, site, home = (tmp_path / name for name in ("source", "site", "home"))
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
