@@ -1,10 +1,12 @@
 """SmolLM2 through the official client, against transformers, in float32 on the CPU."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer
 
+from tests.conftest import SMOLLM2
 from tests.support import models
 from tests.support.local_engine import LocalEngine
 from tests.support.server import Server
@@ -32,7 +34,8 @@ def reference(smollm2):
 def test_sixteen_chats_with_small_chunks_a_small_pool_and_the_prefix_cache(smollm2, reference):
     prompts, answers, texts = reference
     flags = ["--max-num-batched-tokens", 20, "--num-gpu-blocks-override", 60, "--block-size", 4]
-    with Server(smollm2, *flags, "--no-standby") as server:
+    name = os.environ.get("SMOLLM2_FOLDER") or SMOLLM2  # by name, from the hub's cache
+    with Server(name, *flags, "--no-standby", env={"HF_HUB_OFFLINE": "1"}) as server:
 
         def chat(messages):
             options = {
@@ -40,9 +43,7 @@ def test_sixteen_chats_with_small_chunks_a_small_pool_and_the_prefix_cache(smoll
                 "max_tokens": ANSWER,
                 "extra_body": {"return_token_ids": True},
             }
-            return server.openai.chat.completions.create(
-                model=smollm2, messages=messages, **options
-            )
+            return server.openai.chat.completions.create(model=name, messages=messages, **options)
 
         with ThreadPoolExecutor(len(CHATS)) as clients:
             replies = list(clients.map(chat, CHATS))
