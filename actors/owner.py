@@ -56,8 +56,9 @@ class Owner:
         self._placement.release()
         # The scheduler holds no device, and Ray would report a kill of it as a crash.
         spared = {actor.pid for actor in self.view.actors if actor.role == "scheduler"}
-        here = [p for p in self.view.processes if p.node_id == this_process().node_id]
-        await asyncio.gather(*(fence(p) for p in here if p.pid not in spared))
+        here = this_process().node_id
+        holders = [p for p in self.view.processes if p.node_id == here and p.pid not in spared]
+        await asyncio.gather(*map(fence, holders))
 
     async def _run(self) -> None:
         losses = 0  # since the engine last served

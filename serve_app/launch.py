@@ -84,17 +84,13 @@ def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
 
 def _run_until_signalled(settings: Settings, application: str, greeting: str) -> None:
     """Raises `KeyboardInterrupt` if no replica runs, and so there is nothing to drain."""
-    from ray import serve
-
     try:
         _deploy(_with_absolute_paths(settings), application)
         _say(greeting)
         threading.Event().wait()
     except KeyboardInterrupt:
         # Ask, because requests arrive up to a second before `serve.run` returns.
-        status = serve.status().applications.get(application)
-        deployments = status.deployments.values() if status else []
-        if not any("RUNNING" in entry.replica_states for entry in deployments):
+        if not any("RUNNING" in entry.replica_states for entry in _deployments(application)):
             raise
 
 
@@ -106,10 +102,15 @@ def _deploy(settings: Settings, application: str) -> None:
     try:
         serve.run(deployment(settings), name=application)
     except Exception as error:
-        status = serve.status().applications.get(application)
-        messages = [entry.message for entry in status.deployments.values()] if status else []
-        text = "\n".join(messages) or str(error)
+        text = "\n".join(entry.message for entry in _deployments(application)) or str(error)
         raise StartupError(text.rpartition("StartupError: ")[2].strip()) from None
+
+
+def _deployments(application: str) -> list[Any]:
+    from ray import serve
+
+    status = serve.status().applications.get(application)
+    return list(status.deployments.values()) if status else []
 
 
 def _require_free_port(host: str, port: int) -> None:
