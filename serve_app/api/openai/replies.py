@@ -17,9 +17,8 @@ from serve_app.api.openai.logprobs import (
     chat_logprobs,
     prompt_logprobs,
 )
+from serve_app.text.answers.reader import AnswerReader
 from serve_app.text.model_text import Text
-from serve_app.text.reasoning import ThoughtReader
-from serve_app.text.tool_calls.call_reader import CallReader
 
 Json = dict[str, Any]
 
@@ -162,12 +161,10 @@ class ChatReply(Reply):
         self,
         *common: Any,
         prompt_text: str,
-        thoughts: Callable[[], ThoughtReader | None],
-        calls: Callable[[], CallReader | None],
+        new_reader: Callable[[], AnswerReader],
     ) -> None:
         super().__init__(*common)
-        self._readers: dict[int, tuple[ThoughtReader | None, CallReader | None]]
-        self._readers = defaultdict(lambda: (thoughts(), calls()))
+        self._readers: dict[int, AnswerReader] = defaultdict(new_reader)
         self._has_told_of_prompt = False
         if self._body.return_prompt_text:
             self._opening["prompt_text"] = prompt_text
@@ -177,10 +174,8 @@ class ChatReply(Reply):
         if not self._has_told_of_prompt:
             self._opening |= self._prompt_fields(delta.index)
             self._has_told_of_prompt = True
-        thoughts, reader = self._readers[delta.index]
-        thought, text = thoughts.feed(delta.text, final) if thoughts else ("", delta.text)
-        cut = delta.finish_reason == "length"
-        text, calls = reader.feed(text, final, cut) if reader else (text, [])
+        reader = self._readers[delta.index]
+        thought, text, calls = reader.feed(delta.text, final, cut=delta.finish_reason == "length")
         if not body.include_reasoning:
             thought = ""
         if delta.first and body.echo and body.messages[-1].role == "assistant":
@@ -196,7 +191,7 @@ class ChatReply(Reply):
             whole = ({key: call[key] for key in ("id", "type", "function")} for call in calls)
             message["tool_calls"] = calls if streamed else list(whole)
         content: Json = {"delta" if streamed else "message": message}
-        if reader and reader.calls and delta.finish_reason == "stop":
+        if reader.calls and delta.finish_reason == "stop":
             content["finish_reason"] = "function_call" if body.functions else "tool_calls"
         if body.logprobs:
             content["logprobs"] = chat_logprobs(self._names, delta.tokens, delta.scores)

@@ -7,7 +7,7 @@ import pytest
 from contracts.errors import RequestError
 from contracts.settings import parse_settings
 from serve_app.api.openai.bodies import ChatBody, validated
-from serve_app.api.openai.thought_budgets import thought_budget
+from serve_app.text.answers.thought_budgets import thought_budget
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.model_text import Text
 from serve_app.text.tool_calls.formats import call_format
