@@ -52,7 +52,7 @@ class AttentionGroup:
         return torch.view_as_real(torch.polar(self._magnitudes, angles))
 
     def attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """For the layer whose pages are the `index`th of a block."""
+        """For the group's `index`th layer."""
         return self.backend.attend(queries, keys, values, self._window)
 
     def warm_up_chunks(self, context: int, step_tokens: int) -> list[MadeUpChunk]:

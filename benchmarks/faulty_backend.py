@@ -56,7 +56,7 @@ def exhaust_memory_if_large(runner):
 
 
 def scribble_on_kv(runner):
-    runner.pool.pages[-1, 1, :, 3] += 1
+    runner.pool.pages[-1, :, 3] += 1
     hang(runner)
 
 

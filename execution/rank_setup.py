@@ -56,14 +56,20 @@ class RankSetup:
     @property
     def layer_places(self) -> list[LayerPlace]:
         """Where each of its layers has its pages."""
-        kinds = self.model.cache_kinds
-        return place_layers(cache_groups(kinds), [kinds[index] for index in self.shard.layers])
+        mixers = [layer.mixer for layer in self.model.layers_of(self.shard)]
+        kinds = [mixer.cache for mixer in mixers]
+        page_counts = [len(mixer.token_shapes(self.shard)) for mixer in mixers]
+        return place_layers(cache_groups(self.model.cache_kinds), kinds, page_counts)
 
     @property
     def pool_layout(self) -> PoolLayout:
-        layers = 1 + max(place.index for place in self.layer_places)
-        page = self.settings.block_size, len(self.mixer.kv_heads(self.shard)), self.mixer.head_size
-        return PoolLayout(layers, *page, self.kv_dtype)
+        pages = max(place.pages.stop for place in self.layer_places)
+        token_size = max(
+            heads * size
+            for layer in self.model.layers_of(self.shard)
+            for heads, size in layer.mixer.token_shapes(self.shard)
+        )
+        return PoolLayout(pages, self.settings.block_size, token_size, self.kv_dtype)
 
     @property
     def weight_shapes(self) -> dict[str, TensorShape]:

@@ -2,7 +2,8 @@
 
 The pool is one array of equal blocks. The model's layers are dealt into *cache groups*, each of
 one kind of cache. A block holds `block_size` tokens for all the layers of one group, and a request
-has a block table for each group, so all kinds draw on the same memory.
+has a block table for each group, so all kinds draw on the same memory. Each tensor that a layer
+caches, such as its K, takes one *page* of the block.
 """
 
 import bisect
@@ -24,7 +25,8 @@ _SAVING_PER_GROUP = 0.02
 @dataclass(frozen=True, slots=True)
 class LayerPlace:
     group: int
-    index: int  # of the layer's K and V among those in each of the group's blocks
+    index: int  # among the group's layers on its pipeline stage
+    pages: range  # its own, in each of the group's blocks
 
 
 def cache_groups(kinds: Sequence[CacheKind]) -> tuple[CacheKind, ...]:
@@ -49,14 +51,20 @@ def cache_groups(kinds: Sequence[CacheKind]) -> tuple[CacheKind, ...]:
     return tuple(groups_of(min(sizes, key=cost)))
 
 
-def place_layers(groups: Sequence[CacheKind], kinds: Sequence[CacheKind]) -> list[LayerPlace]:
+def place_layers(
+    groups: Sequence[CacheKind], kinds: Sequence[CacheKind], page_counts: Sequence[int]
+) -> list[LayerPlace]:
     """Deal one pipeline stage's layers, of these `kinds`, in turn to the groups of their kind."""
     dealt: Counter[CacheKind] = Counter()
+    pages_taken = [0] * len(groups)
     layer_places = []
-    for kind in kinds:
+    for kind, page_count in zip(kinds, page_counts, strict=True):
         candidates = [number for number, group in enumerate(groups) if group == kind]
         index, turn = divmod(dealt[kind], len(candidates))
-        layer_places.append(LayerPlace(candidates[turn], index))
+        group = candidates[turn]
+        pages = range(pages_taken[group], pages_taken[group] + page_count)
+        layer_places.append(LayerPlace(group, index, pages))
+        pages_taken[group] = pages.stop
         dealt[kind] += 1
     return layer_places
 
@@ -93,24 +101,23 @@ def tokens_held(groups: Sequence[CacheKind], blocks: int, block_size: int) -> in
 
 @dataclass(frozen=True, slots=True)
 class PoolLayout:
-    layers: int  # in a block: the greatest `LayerPlace.index` on this stage, plus one
+    pages: int  # in a block
     block_size: int
-    kv_heads: int
-    head_size: int
+    token_size: int  # a page's elements for each token. A narrower tensor takes the first of them.
     dtype: str
 
     def tensors(self, blocks: int) -> dict[str, TensorShape]:
-        """For `blocks` blocks and the scratch block. A *page* is a block's K or V in one layer."""
-        page = (self.block_size, self.kv_heads, self.head_size)
+        """For `blocks` blocks and the scratch block."""
+        page = (self.block_size, self.token_size)
         return {
-            "pages": TensorShape((self.layers, 2, blocks + 1, *page), self.dtype),
-            "checksums": TensorShape((blocks + 1, self.layers * 2), "int64"),
+            "pages": TensorShape((self.pages, blocks + 1, *page), self.dtype),
+            "checksums": TensorShape((blocks + 1, self.pages), "int64"),
         }
 
     def host_tensor(self, blocks: int) -> TensorShape:
         """The host tier keeps each block's pages together, as words."""
-        page = TensorShape((self.block_size, self.kv_heads, self.head_size), self.dtype)
-        return TensorShape((blocks, self.layers * 2, page.nbytes // 4), "int32")
+        page = TensorShape((self.block_size, self.token_size), self.dtype)
+        return TensorShape((blocks, self.pages, page.nbytes // 4), "int32")
 
     @property
     def block_bytes(self) -> int:

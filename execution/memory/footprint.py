@@ -53,6 +53,6 @@ def _fallback_bytes(rank: RankSetup) -> int:
     if len(rank.backends) == 1:
         return 0
     layout, groups = rank.pool_layout, len({place.group for place in rank.layer_places})
-    key_bytes = layout.kv_heads * layout.head_size * DTYPE_BYTES[rank.dtype]
+    key_bytes = layout.token_size * DTYPE_BYTES[rank.dtype]
     workspaces = groups * FLASHINFER_WORKSPACE_BYTES
     return max(workspaces, 2 * key_bytes * max(GATHERED_KEYS, rank.context))

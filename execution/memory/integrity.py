@@ -22,7 +22,7 @@ class SealedPool:
     def __init__(self, tensors: dict[str, Tensor], ops: TorchOps) -> None:
         self.pages = tensors["pages"]
         self._checksums = tensors["checksums"]
-        self.words = self.pages.flatten(3).flatten(0, 1).view(torch.int32)
+        self.words = self.pages.flatten(2).view(torch.int32)
         self._ops = ops
 
     def seal(self, blocks: np.ndarray) -> None:

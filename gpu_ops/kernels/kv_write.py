@@ -38,6 +38,7 @@ def rotate_and_store(
         INTERLEAVED=interleaved,
         TURNED=(rotary_size or size) // 2,
         SLOT_STRIDE=slot_mapping.stride(0),
+        TOKEN_STRIDE=keys.stride(1),
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
@@ -65,6 +66,7 @@ def _rotate_and_store(
     INTERLEAVED: tl.constexpr,
     TURNED: tl.constexpr,  # pairs
     SLOT_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -103,7 +105,7 @@ def _rotate_and_store(
     tl.debug_barrier()
     tl.store(q + pairs, q_low, in_q)
     tl.store(q + HALF + pairs, q_high, in_q)
-    at = (slot * KV_HEADS + kv_heads) * 2 * HALF + pairs
+    at = slot * TOKEN_STRIDE + kv_heads * 2 * HALF + pairs
     stored = in_kv & (slot >= 0)
     tl.store(keys + at, k_low, stored)
     tl.store(keys + at + HALF, k_high, stored)

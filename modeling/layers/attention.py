@@ -11,7 +11,7 @@ from contracts.cache_kinds import CacheKind, FullCache, WindowCache
 from contracts.hardware import Device
 from contracts.shard import Shard
 from modeling.checkpoint.slices import WeightTable, column_parallel, row_parallel, whole_tensor
-from modeling.layers.interface import ForwardBatch, Mixer, Normed
+from modeling.layers.interface import ForwardBatch, Mixer, Normed, TokenShape
 from modeling.layers.residual import Branch
 from modeling.layers.rope import Rope
 from modeling.parallel.splits import split_heads
@@ -49,6 +49,10 @@ class Attention(Mixer):
 
     def kv_heads(self, shard: Shard) -> range:
         return split_heads(self.num_heads, self.num_kv_heads, shard.tp_size)[shard.tp_rank].keys
+
+    def token_shapes(self, shard: Shard) -> tuple[TokenShape, ...]:
+        shape = len(self.kv_heads(shard)), self.head_size
+        return shape, shape
 
     def weights(self, shard: Shard) -> WeightTable:
         module, size = self.module, self.head_size
@@ -105,6 +109,7 @@ class LoadedAttention:
         if (eps := spec.qk_norm_eps) is not None:
             self._qk_norms = rank.norm(f"{module}.q_norm", eps), rank.norm(f"{module}.k_norm", eps)
         self._kv_scales = rank.tensors.get(f"{module}.kv_scales")  # [2, KV heads], for an FP8 pool
+        self._token_shapes = spec.token_shapes(rank.shard)
         self._interleaved = spec.rope.interleaved
         self._rotary_size = spec.rope.rotary_size(spec.head_size)
         shares = split_heads(spec.num_heads, spec.num_kv_heads, rank.shard.tp_size)
@@ -113,7 +118,7 @@ class LoadedAttention:
     def __call__(self, normed: Normed, batch: ForwardBatch) -> Branch:
         """The tokens' KV is stored at once, since even a row that isn't kept must leave it."""
         rank, place = self._rank, self._place
-        keys, values = batch.pages[place.index]
+        keys, values = batch.cached(place, self._token_shapes)
         queries = rank.ops.rotate_and_store(
             rank.ops.project(normed.x, self._qkv, normed.norm),
             batch.rotations[place.group],

@@ -8,7 +8,7 @@ what a family's forward pass calls.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from contracts.cache_kinds import CacheKind
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from modeling.layers.residual import Branch
 
 
+# What a mixer caches of one tensor for each token: its heads, and their size.
+TokenShape = tuple[int, int]
+
+
 class Normed(NamedTuple):
     """`norm(x)`, not yet computed: the product that reads it applies the norm in its own kernel."""
 
@@ -38,11 +42,21 @@ class Normed(NamedTuple):
 class ForwardBatch(NamedTuple):
     """What mixers need to know about a step's tokens. The dicts have a key for each cache group."""
 
-    pages: Tensor  # [layers in a block, K and V, blocks, block size, KV heads, head size]
+    pages: Tensor  # [pages in a block, blocks, block size, elements for each token]
     slot_mappings: dict[int, Tensor]  # Each token's KV goes to block * block size + offset.
     rotations: dict[int, Tensor]  # [tokens, head size / 2, (cos, sin)]
     # In the last layer, the rows whose logits are wanted. The others only leave their KV.
     kept_rows: Tensor | None = None
+
+    def cached(self, place: LayerPlace, shapes: Sequence[TokenShape]) -> list[Tensor]:
+        """A layer's tensors in the pool, each as [blocks, block size, heads, size].
+
+        One that is narrower than a page has gaps between its tokens.
+        """
+        return [
+            self.pages[page, :, :, : heads * size].unflatten(2, (heads, size))
+            for page, (heads, size) in zip(place.pages, shapes, strict=True)
+        ]
 
 
 class Part(ABC):
@@ -66,6 +80,10 @@ class Mixer(Part):
 
     @abstractmethod
     def kv_heads(self, shard: Shard) -> range: ...
+
+    @abstractmethod
+    def token_shapes(self, shard: Shard) -> tuple[TokenShape, ...]:
+        """The tensors that it caches for each token, such as K and V. Each takes a page."""
 
     @abstractmethod
     def attention_group(

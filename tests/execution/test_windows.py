@@ -36,7 +36,7 @@ class WindowModel:
 
 
 def spoil(engine, blocks):
-    engine.runner.pool.pages[:, :, list(blocks)] = float("nan")
+    engine.runner.pool.pages[:, list(blocks)] = float("nan")
 
 
 @pytest.fixture(scope="module", params=["mistral-window", "qwen2-window"])

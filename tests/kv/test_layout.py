@@ -35,7 +35,8 @@ def every_nth_is_full(nth, layers):
 def test_layers_are_dealt_into_few_groups_with_little_waste(kinds, full, window, layers_in_a_block):
     groups = cache_groups(kinds)
     assert groups == (FULL,) * full + (WINDOW,) * window
-    assert max(place.index for place in place_layers(groups, kinds)) + 1 == layers_in_a_block
+    places = place_layers(groups, kinds, [2] * len(kinds))
+    assert max(place.pages.stop for place in places) == 2 * layers_in_a_block
 
 
 @given(models, st.integers(0, 80))
@@ -43,8 +44,11 @@ def test_each_layer_of_a_stage_has_a_place_of_its_own_in_a_group_of_its_kind(kin
     groups = cache_groups(kinds)
     assert len(groups) <= 6
     for stage in (kinds[:cut], kinds[cut:]):
-        places = place_layers(groups, stage)
-        assert len(set(places)) == len(stage)
+        page_counts = [1 + layer % 2 for layer in range(len(stage))]
+        places = place_layers(groups, stage, page_counts)
+        assert len({(place.group, place.index) for place in places}) == len(stage)
+        taken = {(place.group, page) for place in places for page in place.pages}
+        assert len(taken) == sum(page_counts)
         assert [groups[place.group] for place in places] == stage
 
 
