@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpu_ops.weight_layout import to_fp8
-from modeling.checkpoint.repacking import WEIGHTS_AT_A_TIME
+from modeling.checkpoint.quantized.repacking import WEIGHTS_AT_A_TIME
 from modeling.checkpoint.slices import WeightTable
 
 

@@ -13,7 +13,7 @@ from contracts.errors import StartupError
 from contracts.settings import Settings
 from contracts.weight_schemes import Quantization
 from modeling import models
-from modeling.checkpoint.quantization_config import describe_quantization
+from modeling.checkpoint.quantized.config import describe_quantization
 from modeling.checkpoint.tied_head import has_own_head
 from modeling.layers.dual_chunk import with_dual_chunk
 from modeling.spec import ModelSpec

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from contracts.shard import Shard
 from modeling.checkpoint.audit import audit_tensors
-from modeling.checkpoint.formats import StoredLinear
+from modeling.checkpoint.quantized.formats import StoredLinear
+from modeling.checkpoint.quantized.repacking import repack
 from modeling.checkpoint.reader import Checkpoint
-from modeling.checkpoint.repacking import repack
 from modeling.checkpoint.slices import Slice, Weight, WeightTable
 from modeling.checkpoint.tied_head import EMBEDDING, HEAD
 from modeling.parallel.sharding import whole_model

@@ -13,7 +13,7 @@ from execution.memory.capacity import plan_capacity
 from execution.memory.footprint import estimate_footprint
 from execution.rank_setup import RankSetup
 from execution.startup.assignment import plan_ranks
-from modeling.checkpoint.quantization_config import describe_quantization
+from modeling.checkpoint.quantized.config import describe_quantization
 from modeling.spec import ModelSpec
 
 _USEFUL_CONTEXT = 2048  # a pool that holds fewer tokens starts, but isn't worth suggesting

@@ -13,8 +13,8 @@ from contracts.requests import Sampling
 from contracts.settings import Settings
 from contracts.weight_schemes import Scheme
 from modeling.checkpoint.files import model_folder
-from modeling.checkpoint.formats import StoredLinear
-from modeling.checkpoint.quantization_config import describe_quantization
+from modeling.checkpoint.quantized.config import describe_quantization
+from modeling.checkpoint.quantized.formats import StoredLinear
 from modeling.checkpoint.reader import Checkpoint
 from tests.support import models
 from tests.support.hardware import needs_gpu, relative_error

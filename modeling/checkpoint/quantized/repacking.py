@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpu_ops.weight_layout import pack
-from modeling.checkpoint.formats import StoredLinear, Unpacked, quantize_to_fp8
+from modeling.checkpoint.quantized.formats import StoredLinear, Unpacked, quantize_to_fp8
 from modeling.checkpoint.reader import Checkpoint
 from modeling.checkpoint.slices import Slice, Weight
 

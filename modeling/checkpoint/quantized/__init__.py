@@ -1,0 +1,1 @@
+"""Quantized checkpoints: their configs, their tensors, and repacking those for the kernels."""
