@@ -60,8 +60,8 @@ class Worker(Actor):
         backends: list[str],
         ranks_on_node: int,
         rendezvous: tuple[str, int] | None,
-    ) -> str:
-        """Returns the first of `backends` that works."""
+    ) -> list[str]:
+        """Returns the backends in use. Each kind of layer has the first that works for it."""
 
         def attach() -> None:
             from execution.rank import Rank
@@ -73,7 +73,7 @@ class Worker(Actor):
             self._step_queue = StepQueue(self._rank.runner, self._launch_thread)
 
         await off_loop(attach, self._launch_thread)
-        return self._rank.runner.backend
+        return list(dict.fromkeys(self._rank.runner.backends.values()))
 
     async def all_reduce(self) -> str | None:
         return self._rank.all_reduce

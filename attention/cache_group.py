@@ -1,12 +1,14 @@
-"""The attention of the layers that share a cache group, and so a block table for each request."""
+"""What the layers of a cache group share in each step, as they share their block tables."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attention.interface import AttentionBackend, AttentionBatch
+from attention.interface import AttentionBackend, AttentionBatch, StepKind
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,47 @@ class MadeUpChunk:
     prompt_length: int = 0
 
 
-class AttentionGroup:
-    """It holds what is worked out once a step for all those layers. A mixer may subclass it."""
+@dataclass(frozen=True)
+class GroupSetup:
+    """What stays the same from step to step, for any kind of layer."""
+
+    block_size: int
+    dtype: torch.dtype
+    device: torch.device
+    max_pieces: int  # the most chunks in a step, padding included
+    max_tokens: int
+    table_width: int
+
+
+class MixerGroup(ABC):
+    """It holds what is worked out once a step for all those layers.
+
+    A mixer that uses no attention backend subclasses this directly. A step of decodes alone may be
+    replayed by a mixed step's graph, so `prepare` must refill what either kind of graph reads.
+    """
+
+    graphs: tuple[StepKind, ...] = ("decode", "mixed")  # the kinds of step that a graph can hold
+    warm_up_rows: tuple[int, ...] = ()  # step sizes at which it turns to other kernels
+
+    @abstractmethod
+    def prepare(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
+        """Called once a step, outside any graph. `prompt_lengths` has an entry for each slot."""
+
+    def advance(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
+        """Called in place of `prepare` for the later steps of a run."""
+        self.prepare(batch, prompt_lengths)
+
+    def warm_up_chunks(self, context: int, step_tokens: int) -> list[MadeUpChunk]:
+        """Steps that reach kernels which no step at the start of a context does."""
+        return []
+
+    def graph_starts(self, context: int, rows: int) -> list[int]:
+        """Positions, besides 0, at which a decode of this many rows needs a graph of its own."""
+        return []
+
+
+class AttentionGroup(MixerGroup):
+    """The group of layers that use an attention backend. A mixer may subclass it."""
 
     def __init__(
         self,
@@ -29,16 +70,15 @@ class AttentionGroup:
         magnitudes: np.ndarray,
     ) -> None:
         self.backend, self._window = backend, window
+        self.graphs, self.warm_up_rows = backend.graphs, backend.warm_up_rows
         device = backend.setup.device
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
         self._magnitudes = torch.tensor(magnitudes, dtype=torch.float32, device=device)
 
     def prepare(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
-        """Called once a step, outside any graph. `prompt_lengths` has an entry for each slot."""
         self.backend.prepare(batch)
 
     def advance(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
-        """Called in place of `prepare` for the later steps of a run."""
         self.backend.advance(batch)
 
     @property
@@ -51,14 +91,15 @@ class AttentionGroup:
         angles = positions[:, None] * self._frequencies
         return torch.view_as_real(torch.polar(self._magnitudes, angles))
 
-    def attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """For the group's `index`th layer."""
-        return self.backend.attend(queries, keys, values, self._window)
+    def attend(
+        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        """For the group's `index`th layer. Returns [rows, heads, value size]."""
+        if sinks is None:
+            return self.backend.attend(queries, keys, values, self._window)
+        return self.backend.attend_with_sinks(queries, keys, values, self._window, sinks)
 
-    def warm_up_chunks(self, context: int, step_tokens: int) -> list[MadeUpChunk]:
-        """Steps that reach kernels which no step at the start of a context does."""
-        return []
 
-    def graph_starts(self, context: int, rows: int) -> list[int]:
-        """Positions, besides 0, at which a decode of this many rows needs a graph of its own."""
-        return []
+def attention_groups(groups: Mapping[int, MixerGroup]) -> dict[int, AttentionGroup]:
+    """Those of a rank's cache groups that have a backend and rotations."""
+    return {number: each for number, each in groups.items() if isinstance(each, AttentionGroup)}

@@ -1,11 +1,12 @@
 """Which backends suit a device, best first, and why the others don't. Pure, and free of torch."""
 
 import importlib.metadata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from packaging.version import Version
 
+from attention.description import AttentionDescription, plain_only
 from contracts.errors import StartupError
 from contracts.hardware import Device
 
@@ -30,11 +31,10 @@ _VLLM_NAMES = {
 
 @dataclass(frozen=True)
 class Need:
-    """What a backend is asked to run."""
+    """Where a backend is asked to run."""
 
     device: Device
     dtype: str
-    head_size: int
     named: bool = False
 
 
@@ -50,28 +50,24 @@ def _gpu(need: Need, least: tuple[int, int], *libraries: str) -> Iterator[str]:
         yield f"needs the package {' or '.join(libraries)}"
 
 
-def _sixteen_bit(need: Need, head_sizes: range | tuple[int, ...]) -> Iterator[str]:
+def _sixteen_bit(need: Need) -> Iterator[str]:
     if need.dtype == "float32":
         yield "needs a 16-bit dtype"
-    if need.head_size not in head_sizes:
-        yield f"has no kernel for head size {need.head_size}"
 
 
 def _triton(need: Need) -> Iterator[str]:
     yield from _gpu(need, (8, 0), "triton")
-    if need.head_size > 256:
-        yield f"has no kernel for head size {need.head_size}"
 
 
 def _vllm_flash_attn(need: Need) -> Iterator[str]:
     yield from _gpu(need, (8, 0), "vllm", "vllm-flash-attn")
-    yield from _sixteen_bit(need, range(8, 257, 8))
+    yield from _sixteen_bit(need)
 
 
 def _flash_attn(need: Need) -> Iterator[str]:
     fourth = ["flash-attn-4"] if need.device.capability >= (9, 0) else []
     yield from _gpu(need, (8, 0), *fourth, "flash-attn")
-    yield from _sixteen_bit(need, range(8, 257, 8))
+    yield from _sixteen_bit(need)
 
 
 def _flashinfer(need: Need) -> Iterator[str]:
@@ -79,7 +75,7 @@ def _flashinfer(need: Need) -> Iterator[str]:
     version = need.device.flashinfer_version
     if need.device.capability == (7, 5) and version and Version(version) < _FLASHINFER_ON_TURING:
         yield f"needs version {_FLASHINFER_ON_TURING} or later on Turing; this node has {version}"
-    yield from _sixteen_bit(need, (64, 128, 256))
+    yield from _sixteen_bit(need)
     if not need.named and "flashinfer-jit-cache" not in need.device.libraries:
         yield "compiles for a minute or more, so it needs naming, or flashinfer-jit-cache"
 
@@ -88,39 +84,69 @@ def _xformers(need: Need) -> Iterator[str]:
     yield from _gpu(need, (7, 0), "xformers")
     if need.device.capability > (9, 0):
         yield "has no kernel for GPUs after Hopper"
-    if need.head_size % 8:
-        yield f"has no kernel for head size {need.head_size}"
+
+
+LayerRefusal = Callable[[AttentionDescription], str | None]
+
+
+def _plain(head_sizes: range | tuple[int, ...], strided: bool = False) -> LayerRefusal:
+    def refusal(layer: AttentionDescription) -> str | None:
+        if layer.head_size not in head_sizes and not layer.latent:
+            return f"has no kernel for head size {layer.head_size}"
+        return plain_only(layer, strided)
+
+    return refusal
 
 
 @dataclass(frozen=True)
 class Candidate:
     path: str  # module:Class
     objections: Callable[[Need], Iterator[str]] = lambda need: iter(())
+    layer_refusal: LayerRefusal = lambda layer: None
 
-    def refusal(self, need: Need) -> str | None:
-        return next(self.objections(need), None)
+    def refusal(self, need: Need, layers: Iterable[AttentionDescription]) -> str | None:
+        """Why it can serve none of these kinds of layer."""
+        reasons = [self.layer_refusal(layer) for layer in layers]
+        return next(self.objections(need), reasons[0] if reasons and all(reasons) else None)
 
+
+_FLASH_HEADS = range(8, 257, 8)
 
 # Fastest first; docs/attention.md has the measurements.
 BACKENDS = {
-    "triton": Candidate("attention.triton_backend:TritonAttention", _triton),
+    "triton": Candidate("attention.triton_backend:TritonAttention", _triton, _plain(range(257))),
     "vllm-flash-attn": Candidate(
-        "attention.vllm_flash_attn_backend:VllmFlashAttention", _vllm_flash_attn
+        "attention.vllm_flash_attn_backend:VllmFlashAttention",
+        _vllm_flash_attn,
+        _plain(_FLASH_HEADS),
     ),
-    "flashinfer": Candidate("attention.flashinfer_backend:FlashInferAttention", _flashinfer),
-    "flash-attn": Candidate("attention.flash_attn_backend:FlashAttention", _flash_attn),
-    "xformers": Candidate("attention.xformers_backend:XFormersAttention", _xformers),
+    "flashinfer": Candidate(
+        "attention.flashinfer_backend:FlashInferAttention", _flashinfer, _plain((64, 128, 256))
+    ),
+    "flash-attn": Candidate(
+        "attention.flash_attn_backend:FlashAttention", _flash_attn, _plain(_FLASH_HEADS)
+    ),
+    "xformers": Candidate(
+        "attention.xformers_backend:XFormersAttention",
+        _xformers,
+        _plain(range(8, 2**16, 8), strided=True),
+    ),
     "torch": Candidate("attention.torch_backend:TorchAttention"),
 }
 
 
-def refusals(need: Need) -> dict[str, str | None]:
-    return {name: candidate.refusal(need) for name, candidate in BACKENDS.items()}
+def refusals(need: Need, layers: list[AttentionDescription]) -> dict[str, str | None]:
+    return {name: candidate.refusal(need, layers) for name, candidate in BACKENDS.items()}
 
 
-def choose_backends(device: Device, dtype: str, head_size: int, named: str | None) -> list[str]:
-    """The backends to try, in order. `named` lists the only ones that the user allows."""
-    reasons = refusals(Need(device, dtype, head_size, named=bool(named)))
+def choose_backends(
+    device: Device, dtype: str, layers: list[AttentionDescription], named: str | None = None
+) -> list[str]:
+    """The backends that can serve some of these kinds of layer, in the order in which to try them.
+
+    `named` lists the only ones that the user allows.
+    """
+    reasons = refusals(Need(device, dtype, named=bool(named)), layers)
     usable = [name for name, reason in reasons.items() if reason is None]
     if not named:
         return usable
@@ -136,6 +162,23 @@ def choose_backends(device: Device, dtype: str, head_size: int, named: str | Non
         problems = problems or [f"{name} {reasons[name]}" for name in asked]
         raise StartupError(f"{'; '.join(problems)}. Use {' or '.join(usable)}.")
     return chosen
+
+
+def backends_for_layer(
+    device: Device,
+    dtype: str,
+    layer: AttentionDescription,
+    allowed: list[str],
+    refusal: Callable[[str, AttentionDescription], str | None],
+) -> list[str]:
+    """Those of `allowed` that serve this kind of layer. If none does, any that suit the device."""
+    able = [name for name in allowed if refusal(name, layer) is None]
+    return able or choose_backends(device, dtype, [layer])
+
+
+def known_refusal(name: str, layer: AttentionDescription) -> str | None:
+    """A plug-in can be asked only once it is imported, so planning takes it to serve the layer."""
+    return BACKENDS[name].layer_refusal(layer) if name in BACKENDS else None
 
 
 def installed_libraries() -> frozenset[str]:

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attention.description import AttentionDescription, plain_only
+
 StepKind = Literal["decode", "mixed"]
 
 
 @dataclass(frozen=True)
 class AttentionSetup:
-    """What stays the same from step to step. Heads are this rank's."""
+    """What stays the same from step to step, for one cache group. Heads are this rank's."""
 
     heads: int
     kv_heads: int
@@ -26,6 +28,14 @@ class AttentionSetup:
     max_tokens: int
     table_width: int
     windows: frozenset[int]  # of the layers; 0 is none
+    # Only a backend whose `refusal` allows it is given any of these. See `AttentionDescription`.
+    latent_values: int = 0  # the size of values that are the first part of their keys
+    sinks: bool = False
+    strided: bool = False
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_values or self.head_size
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,11 @@ class AttentionBackend(ABC):
     def __init__(self, setup: AttentionSetup) -> None:
         self.setup = setup
 
+    @classmethod
+    def refusal(cls, layer: AttentionDescription) -> str | None:
+        """Why it can't serve this kind of layer, which then gets the next backend."""
+        return plain_only(layer)
+
     def prepare(self, batch: AttentionBatch) -> None:
         """Called once a step, before the layers and outside any graph."""
         self.batch = batch
@@ -106,6 +121,10 @@ class AttentionBackend(ABC):
         # A subclass with a `prepare` of its own needs it at every step, unless it says otherwise.
         if "prepare" in vars(cls) and "advance" not in vars(cls):
             cls.advance = AttentionBackend.advance  # type: ignore[method-assign]
+        # One with an `attend` of its own may not know of all that its parent serves.
+        nearest = next(base for base in cls.__mro__ if {"attend", "refusal"} & vars(base).keys())
+        if "refusal" not in vars(nearest):
+            cls.refusal = vars(AttentionBackend)["refusal"]  # type: ignore[method-assign]
 
     @property
     def step_kind(self) -> StepKind:
@@ -121,9 +140,15 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        """One layer's attention, with scale 1/sqrt(head size), in the shape of `queries`.
+        """One layer's attention, with scale 1/sqrt(head size): [rows, heads, value size].
 
         `queries` is [rows, heads, head size]; its rows may be strided. `keys` and `values` are
         [blocks, block size, KV heads, head size] and already hold this step's tokens. Entries
         that no chunk covers may hold NaN. A query sees its last `window` keys, or all if it is 0.
         """
+
+    def attend_with_sinks(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, sinks: Tensor
+    ) -> Tensor:
+        """`sinks` is float32 [heads]: an unscaled logit for each, of a key whose value is zero."""
+        raise NotImplementedError(f"{type(self).__name__} has no attention sinks")

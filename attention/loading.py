@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attention.choice import BACKENDS
+from attention.choice import BACKENDS, known_refusal
+from attention.description import AttentionDescription
 from attention.interface import AttentionBackend, AttentionBatch, AttentionSetup
 from contracts.arithmetic import ceil_div
 from contracts.errors import StartupError
@@ -33,11 +34,25 @@ def first_working(names: list[str], setup: AttentionSetup) -> tuple[str, Attenti
     raise StartupError(f"{' '.join(problems)} Leave attention_backend unset, or use torch.")
 
 
+def layer_refusal(name: str, layer: AttentionDescription) -> str | None:
+    """Why a backend can't serve this kind of layer. A plug-in is imported, and asked."""
+    if name in BACKENDS:
+        return known_refusal(name, layer)
+    try:
+        return _backend_class(name).refusal(layer)
+    except Exception:  # `first_working` meets an import's error again, and reports it.
+        return None
+
+
 def load_backend(name: str, setup: AttentionSetup) -> AttentionBackend:
+    return _backend_class(name)(setup)
+
+
+def _backend_class(name: str) -> type[AttentionBackend]:
     backend = pkgutil.resolve_name(BACKENDS[name].path if name in BACKENDS else name)
     if not (isinstance(backend, type) and issubclass(backend, AttentionBackend)):
         raise TypeError("it is not a subclass of attention.interface.AttentionBackend")
-    return backend(setup)
+    return backend
 
 
 def _check(backend: AttentionBackend) -> None:
@@ -101,19 +116,40 @@ def attention_error(
     # As in a step, a kernel writes the queries between the upload of the batch and the attention,
     # which may start early and read the batch. They are strided, as part of a fused projection.
     queries = random(rows, setup.heads + 2 * setup.kv_heads)[:, : setup.heads]
-    out = backend.attend(queries, pool[0], pool[1], window)
+    keys, values = _as_the_layer_has_them(pool, setup)
+    if setup.sinks:  # Some of them outweigh a short request's keys, and some are lost in them.
+        sinks = torch.linspace(5, -2, setup.heads, device=device)
+        out = backend.attend_with_sinks(queries, keys, values, window, sinks)
+    else:
+        sinks, out = None, backend.attend(queries, keys, values, window)
     errors = []
     for first, count, own in zip(counts.cumsum() - counts, counts, slot_mappings, strict=True):
         some = slice(first, first + count)
-        expected = _dense_attention(queries[some].float(), flat[0, own], flat[1, own], window)
+        k = flat[0, own]
+        v = k[..., : setup.value_size] if setup.latent_values else flat[1, own]
+        expected = _dense_attention(queries[some].float(), k, v, window, sinks)
         errors.append((out[some] - expected).norm() / expected.norm())
     return torch.stack(errors).max().item()
 
 
-def _dense_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+def _as_the_layer_has_them(pool: Tensor, setup: AttentionSetup) -> tuple[Tensor, Tensor]:
+    if setup.strided:  # The gaps are all ones, which is NaN in every type.
+        in_bytes = pool.view(torch.uint8)
+        with_gaps = torch.cat([in_bytes, torch.full_like(in_bytes, 255)], dim=3)
+        pool = with_gaps.view(pool.dtype)[:, :, :, : setup.kv_heads]
+    return pool[0], pool[0, ..., : setup.value_size] if setup.latent_values else pool[1]
+
+
+def _dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None = None
+) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     positions = torch.arange(len(k), device=q.device)
     behind = positions[-len(q) :, None] - positions
     hidden = (behind < 0) | (behind >= (window or len(k)))
     scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_sums = log_sums.logaddexp(sinks[:, None, None])
+    return torch.einsum("hqk,khd->qhd", (scores - log_sums).exp(), v)

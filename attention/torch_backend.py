@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from attention.choice import GATHERED_KEYS
+from attention.description import AttentionDescription
 from attention.gathering import gather
 from attention.interface import AttentionBackend, AttentionBatch
 from gpu_ops.transfer import upload
 
 _MASK_ENTRIES = 2**24  # for a run of prefill queries
+_SINK_COLUMNS = 8  # One is used, but torch's fused kernels need a multiple of 8.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class _Chunk:
 
 
 class TorchAttention(AttentionBackend):
+    @classmethod
+    def refusal(cls, layer: AttentionDescription) -> str | None:
+        return None
+
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
         lengths, first_rows = batch.lengths, batch.first_rows
@@ -45,20 +51,68 @@ class TorchAttention(AttentionBackend):
         ]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        out = queries.new_empty(queries.shape)
+        return self._attend(queries, keys, values, window, None)
+
+    def attend_with_sinks(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, sinks: Tensor
+    ) -> Tensor:
+        return self._attend(queries, keys, values, window, sinks)
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, sinks: Tensor | None
+    ) -> Tensor:
+        setup = self.setup
+        out = queries.new_empty(len(queries), setup.heads, setup.value_size)
+        if sinks is not None:
+            queries = _with_sink_logits(queries, sinks)
         # [rows, KV heads, heads of a group, head size]
-        q, o = (tensor.unflatten(1, (self.setup.kv_heads, -1)) for tensor in (queries, out))
+        q, o = (tensor.unflatten(1, (setup.kv_heads, -1)) for tensor in (queries, out))
         for group in self._decodes:
-            k, v = (
-                gather(pool, group.slot_mapping, q.dtype).transpose(1, 2) for pool in (keys, values)
-            )
-            mask = _visible(group.behind, window)
-            o[group.rows] = scaled_dot_product_attention(q[group.rows], k, v, mask)
+            k, v = (x.transpose(1, 2) for x in self._gather(keys, values, group.slot_mapping))
+            o[group.rows] = self._softmax(q[group.rows], k, v, _visible(group.behind, window))
         for chunk in self._chunks:
             rows = slice(chunk.row, chunk.row + len(chunk.slot_mapping) - chunk.start)
-            k, v = (gather(pool, chunk.slot_mapping, q.dtype) for pool in (keys, values))
-            _prefill(q[rows], k, v, o[rows], window)
+            k, v = self._gather(keys, values, chunk.slot_mapping)
+            self._prefill(q[rows], k, v, o[rows], len(chunk.slot_mapping), window)
         return out
+
+    def _gather(self, keys: Tensor, values: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
+        """Both have one size, as torch's fused kernels need, and the sink comes last in each."""
+        setup = self.setup
+        k = gather(keys, slot_mapping, setup.dtype)
+        v = k if setup.latent_values else gather(values, slot_mapping, setup.dtype)
+        if setup.sinks:
+            k, v = (pad(x, (0, _SINK_COLUMNS, 0, 0, 0, 1)) for x in (k, v))
+            k[..., -1, :, setup.head_size] = setup.head_size**0.5  # This undoes the scale.
+        return k, v
+
+    def _softmax(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Without a mask it is causal."""
+        setup = self.setup
+        if mask is not None and setup.sinks:
+            mask = pad(mask, (0, 1), value=True)
+        out = scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=setup.head_size**-0.5
+        )
+        return out[..., : setup.value_size]
+
+    def _prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, length: int, window: int
+    ) -> None:
+        """Queries that are the last `len(q)` of `length` tokens."""
+        count = len(q)
+        # KV heads become the batch, and a stride of 0 repeats each over its group without a copy.
+        q, out = q.permute(1, 2, 0, 3), out.permute(1, 2, 0, 3)
+        k, v = (x.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+        if count == length and not window and not self.setup.sinks:
+            out.copy_(self._softmax(q, k, v, None))
+            return
+        positions = torch.arange(length, dtype=torch.int32, device=q.device)
+        run = max(1, _MASK_ENTRIES // length)
+        for first in range(0, count, run):
+            rows = slice(first, first + run)
+            mask = _visible(positions[length - count :][rows, None] - positions, window)
+            out[:, :, rows] = self._softmax(q[:, :, rows], k, v, mask)
 
     def _group(self, rows: np.ndarray) -> _Decodes:
         last = self.batch.starts[rows, None]
@@ -89,18 +143,8 @@ def _visible(behind: Tensor, window: int) -> Tensor:
     return (behind >= 0) & (behind < window) if window else behind >= 0
 
 
-def _prefill(q: Tensor, k: Tensor, v: Tensor, out: Tensor, window: int) -> None:
-    """Queries that are the last `len(q)` of the `len(k)` tokens."""
-    count, length = len(q), len(k)
-    # KV heads become the batch, and a stride of 0 repeats each over its group without a copy.
-    q, out = q.permute(1, 2, 0, 3), out.permute(1, 2, 0, 3)
-    k, v = (x.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    if count == length and not window:
-        out.copy_(scaled_dot_product_attention(q, k, v, is_causal=True))
-        return
-    positions = torch.arange(length, dtype=torch.int32, device=q.device)
-    run = max(1, _MASK_ENTRIES // length)
-    for first in range(0, count, run):
-        rows = slice(first, first + run)
-        mask = _visible(positions[length - count :][rows, None] - positions, window)
-        out[:, :, rows] = scaled_dot_product_attention(q[:, :, rows], k, v, mask)
+def _with_sink_logits(queries: Tensor, sinks: Tensor) -> Tensor:
+    """Each head's logit goes in a further column, in which only the sink's key is not zero."""
+    widened = pad(queries, (0, _SINK_COLUMNS))
+    widened[:, :, queries.shape[2]] = sinks
+    return widened

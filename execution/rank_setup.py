@@ -1,13 +1,14 @@
 """What one rank is to hold and run, with the settings' defaults worked out. It needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from attention.choice import choose_backends
+from attention.choice import backends_for_layer, choose_backends, known_refusal
+from attention.description import AttentionDescription
+from contracts.errors import StartupError
 from contracts.hardware import Device, TensorShape
 from contracts.settings import Settings
 from contracts.shard import Shard
 from kv.layout import LayerPlace, PoolLayout, cache_groups, place_layers
-from modeling.layers.interface import Mixer
 from modeling.spec import ModelSpec
 from modeling.weight_table import weight_shapes
 
@@ -43,15 +44,44 @@ class RankSetup:
         return min(settings.max_num_batched_tokens, settings.max_num_seqs * self.context)
 
     @property
-    def mixer(self) -> Mixer:
-        """A model's layers all have heads of one number and size, so the first speaks for them."""
-        return self.model.layers[self.shard.layers[0]].mixer
+    def group_attention(self) -> dict[int, AttentionDescription]:
+        """What each of its cache groups asks of a backend. Those of recurrences are left out."""
+        groups: dict[int, AttentionDescription] = {}
+        token_size = self.pool_layout.token_size
+        for layer, place in zip(self.model.layers_of(self.shard), self.layer_places, strict=True):
+            if own := layer.mixer.attention(self.shard):
+                own = replace(own, strided=own.kv_heads * own.head_size < token_size)
+                if groups.setdefault(place.group, own) != own:
+                    raise StartupError(
+                        f"{layer.mixer.module} has another shape of attention than earlier layers "
+                        "with the same window, which Stillup can't serve."
+                    )
+        return groups
+
+    @property
+    def attention_kinds(self) -> list[AttentionDescription]:
+        return list(dict.fromkeys(self.group_attention.values()))
 
     @property
     def backends(self) -> list[str]:
-        """The attention backends that suit it, best first."""
-        named = self.settings.attention_backend
-        return choose_backends(self.device, self.dtype, self.mixer.head_size, named)
+        """The attention backends that suit some of its layers, best first."""
+        kinds, named = self.attention_kinds, self.settings.attention_backend
+        if not kinds:
+            return []
+        if named:  # A named backend is refused only if no pipeline stage has a use for it either.
+            for index, layer in enumerate(self.model.layers):
+                if index not in self.shard.layers and (kind := layer.mixer.attention(self.shard)):
+                    kinds.append(kind)
+        return choose_backends(self.device, self.dtype, kinds, named)
+
+    @property
+    def planned_backends(self) -> dict[AttentionDescription, str]:
+        """Each kind of layer's backend, if it passes its check in the worker."""
+        allowed = self.backends
+        return {
+            kind: backends_for_layer(self.device, self.dtype, kind, allowed, known_refusal)[0]
+            for kind in self.attention_kinds
+        }
 
     @property
     def layer_places(self) -> list[LayerPlace]:

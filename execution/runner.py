@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attention.cache_group import attention_groups
 from attention.interface import AttentionBatch, StepKind
 from contracts.steps import StepPlan
 from execution.graphs import Graphs, graph_sizes
@@ -14,7 +15,7 @@ from execution.pending_step import PendingStep
 from execution.rank_setup import RankSetup
 from execution.sampling.sampler import Sampler
 from execution.sampling.scores import SCORED_ROWS, PendingScores
-from execution.startup.backends import load_attention
+from execution.startup.backends import load_groups
 from execution.token_feed import TokenFeed
 from gpu_ops.selection import ops_for
 from gpu_ops.transfer import upload
@@ -48,11 +49,12 @@ class Runner:
             self._token_feed = TokenFeed(collectives, self._inputs.last_sampled, shard.stages)
         dtype = getattr(torch, setup.dtype)
         self._hidden = torch.zeros(max_rows, model.hidden_size, dtype=dtype, device=device)
-        self.backend, self.attention_groups = load_attention(
+        self.backends, self.groups = load_groups(
             setup, backends, device, max_rows, self._inputs.table_width
         )
+        self.attention_groups = attention_groups(self.groups)
         rank = RankWeights(shard, weight_table(model, shard), weights, self.ops, collectives)
-        self.decoder = Decoder(model, rank, setup.layer_places, self.attention_groups)
+        self.decoder = Decoder(model, rank, setup.layer_places, self.groups)
         # Until the real pool exists, steps run on a pool of the scratch block alone.
         scratch = {
             name: torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=device)
@@ -106,15 +108,16 @@ class Runner:
     def prepare(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
         """Put the plan's inputs on the device, where `run_layers` and its graphs read them."""
         self._batches = self._inputs.load(plan, graph_rows)
-        for number, group in self.attention_groups.items():
+        for number, group in self.groups.items():
             group.prepare(self._batches[number], self._inputs.prompt_lengths)
         self._batch = self._batches[0]  # They differ only in their block tables.
         return self._batch
 
     @property
     def graph_kind(self) -> str:
-        """Which graph can replay the prepared step. All cache groups have the same answer."""
-        return next(iter(self.attention_groups.values())).graph_kind
+        """Which graph can replay the prepared step. A recurrence fits any."""
+        kinds = [group.graph_kind for group in self.attention_groups.values()] or [self._batch.kind]
+        return kinds[0] if len(set(kinds)) == 1 else ", ".join(kinds)
 
     def run_layers(self, rows: int, kept_rows: Tensor | None = None) -> Tensor:
         """The part of a step that a graph holds."""
@@ -153,7 +156,7 @@ class Runner:
     def _forward_again(self, step: int) -> Tensor:
         """The logits of a later step of a run, whose inputs are all on the device already."""
         self._inputs.advance(step)
-        for number, group in self.attention_groups.items():
+        for number, group in self.groups.items():
             self._batches[number] = self._batches[number].advanced()
             group.advance(self._batches[number], self._inputs.prompt_lengths)
         self.graphs.run(self.graph_kind, self._batch.rows, self.run_layers)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from attention.cache_group import AttentionGroup
+from attention.cache_group import MixerGroup, attention_groups
 from kv.layout import LayerPlace
 from modeling.layers.interface import ForwardBatch, LoadedLayer
 from modeling.layers.rank_weights import RankWeights
@@ -18,9 +18,10 @@ class Decoder:
         model: ModelSpec,
         rank: RankWeights,
         layer_places: Sequence[LayerPlace],  # of each of the rank's layers, in the KV pool
-        groups: dict[int, AttentionGroup],  # by cache group
+        groups: dict[int, MixerGroup],  # by cache group
     ) -> None:
-        self.rank, self._groups, self._forward_layer = rank, groups, model.forward
+        self.rank, self._forward_layer = rank, model.forward
+        self._groups = attention_groups(groups)
         self._specs = model.layers_of(rank.shard)
         self._layers = [
             _load_layer(layer, rank, groups[place.group], place)
@@ -70,7 +71,7 @@ class Decoder:
 
 
 def _load_layer(
-    layer: Layer, rank: RankWeights, group: AttentionGroup, place: LayerPlace
+    layer: Layer, rank: RankWeights, group: MixerGroup, place: LayerPlace
 ) -> LoadedLayer:
     return LoadedLayer(
         mixer=layer.mixer.load(rank, group, place, next_weight=layer.feed_forward.first_weight),

@@ -54,11 +54,12 @@ class DeviceMemory:
         devices = await self._on_devices("open", lambda rank: (settings.device,))
         self.ranks = plan_ranks(settings, await model, devices)
         self.backends = BackendFallback([rank.backends for rank in self.ranks])
-        for rank, (backend, *_) in zip(self.ranks, self.backends.candidates, strict=True):
+        for rank in self.ranks:
+            backends = " and ".join(dict.fromkeys(rank.planned_backends.values()))
             log.info(
                 f"Rank {rank.shard.rank} on {rank.device.label} ({rank.device.name}): loading "
                 f"{rank.weight_bytes / GIB:.2f} GiB of {rank.weight_kind} weights; "
-                f"{backend} attention."
+                f"{backends or 'no'} attention."
             )
         allocated = await self._on_devices("allocate_weights", lambda rank: (self.ranks[rank],))
         self.weights = [handle for handle, _ in allocated]
@@ -120,7 +121,7 @@ class DeviceMemory:
         return nodes.count(nodes[rank])
 
     def describe(
-        self, children: list[Child], backends: Sequence[str | None] = ()
+        self, children: list[Child], backends: Sequence[list[str]] = ()
     ) -> list[ActorStatus]:
         """`children` are the managers, or one group's workers."""
         return [
@@ -130,7 +131,7 @@ class DeviceMemory:
                 child.process.node,
                 rank=setup.shard.rank,
                 device=setup.device.label,
-                attention=backends[setup.shard.rank] if backends else None,
+                attention=",".join(backends[setup.shard.rank]) or None if backends else None,
             )
             for child, setup in zip(children, self.ranks, strict=False)
             if child.process

@@ -39,7 +39,7 @@ class WorkerGroup:
         ]
         self.graphs = 0
         self.is_warm = False
-        self._backends: list[str] = []
+        self._backends: list[list[str]] = []  # those in use, by rank
         self._attaching: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None
 
@@ -112,7 +112,7 @@ class WorkerGroup:
         if len(self.workers) > 1:
             rendezvous = await guarded(self.workers[0].call("open_rendezvous"), self.workers)
 
-        async def attach_one(worker: Child, rank: int) -> str:
+        async def attach_one(worker: Child, rank: int) -> list[str]:
             dump_path = await worker.call("stack_dump_path")
             await memory.managers[rank].call("hold_stack_dump", await worker.identity(), dump_path)
             return await worker.call(
@@ -125,8 +125,8 @@ class WorkerGroup:
             )
 
         self._backends = await self._on_each(attach_one)
-        for rank, backend in enumerate(self._backends):
-            memory.backends.started_with(rank, backend)
+        for rank, in_use in enumerate(self._backends):
+            memory.backends.started_with(rank, in_use)
         await self._log_all_reduce()
 
     async def _log_all_reduce(self) -> None:

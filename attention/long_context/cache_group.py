@@ -63,7 +63,10 @@ class DualChunkGroup(AttentionGroup):
         rotations = super().rotations(positions % self._config.chunk)
         return rotations * self._sharpness[: len(positions), None, None]
 
-    def attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(
+        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        assert sinks is None, "start-up refuses Dual Chunk Attention with sinks"
         long_context = self.long_context
         if not long_context.has_far_rows:
             return super().attend(index, queries, keys, values)

@@ -38,7 +38,10 @@ def estimate_footprint(rank: RankSetup) -> Footprint:
 def working_bytes(rank: RankSetup, footprint: Footprint) -> int:
     """The footprint, and all that comes after its measurement or that only rare steps need."""
     settings = rank.settings
-    each_worker = rank.mixer.workspace_bytes(rank.shard, rank.step_tokens, rank.context)
+    each_worker = max(
+        layer.mixer.workspace_bytes(rank.shard, rank.step_tokens, rank.context)
+        for layer in rank.model.layers_of(rank.shard)
+    )
     if not settings.enforce_eager:
         graph_tokens = min(GRAPH_TOKENS, rank.step_tokens)
         each_worker += footprint.activations * graph_tokens // rank.step_tokens + _GRAPH_BYTES
@@ -50,9 +53,9 @@ def working_bytes(rank: RankSetup, footprint: Footprint) -> int:
 
 def _fallback_bytes(rank: RankSetup) -> int:
     """Room for a later backend's workspace or gathered keys, which no probe has measured."""
-    if len(rank.backends) == 1:
+    if len(rank.backends) <= 1:
         return 0
-    layout, groups = rank.pool_layout, len({place.group for place in rank.layer_places})
-    key_bytes = layout.token_size * DTYPE_BYTES[rank.dtype]
-    workspaces = groups * FLASHINFER_WORKSPACE_BYTES
+    key_size = max(kind.kv_heads * kind.head_size for kind in rank.attention_kinds)
+    key_bytes = key_size * DTYPE_BYTES[rank.dtype]
+    workspaces = len(rank.group_attention) * FLASHINFER_WORKSPACE_BYTES
     return max(workspaces, 2 * key_bytes * max(GATHERED_KEYS, rank.context))

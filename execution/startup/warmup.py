@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from attention.cache_group import AttentionGroup
 from attention.choice import GATHERED_KEYS
 from contracts.arithmetic import ceil_div
 from contracts.requests import Penalties, Sampling
@@ -52,10 +51,10 @@ def made_up_plan(
 
 def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
-    setup, group = runner.setup, _first_group(runner)
+    setup, groups = runner.setup, runner.groups.values()
     own_sizes = [
         *runner.ops.warm_up_rows(setup.model.quantization is not None),
-        *group.backend.warm_up_rows,
+        *(rows for group in groups for rows in group.warm_up_rows),
         *runner.decoder.warm_up_rows,
     ]
     own = own_sizes, setup.device.ampere_or_later
@@ -77,6 +76,7 @@ def load_kernels(runner: Runner) -> None:
             _use_kernels(runner, plans)
         plans += [
             made_up_plan(runner, [(chunk.start, chunk.count)], prompt_length=chunk.prompt_length)
+            for group in groups
             for chunk in group.warm_up_chunks(setup.context, setup.step_tokens)
         ]
     _use_kernels(runner, plans)
@@ -88,11 +88,6 @@ def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
     logits = torch.zeros(1, runner.setup.model.vocab_size, device=runner.device)
     runner.ops.mask(logits, logits[0, :1].long(), logits[:, ::32].int())
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
-
-
-def _first_group(runner: Runner) -> AttentionGroup:
-    """A rank's cache groups all have the same backend, and need the same made-up steps."""
-    return next(iter(runner.attention_groups.values()))
 
 
 def run_largest_step(runner: Runner) -> None:
@@ -148,11 +143,14 @@ def agree_on_graphs(runner: Runner) -> set[tuple[int, int, int]]:
     A backend may choose a step's graph in a way of its own, which only its like would follow.
     """
     possible = _possible_graphs(runner)
-    names = runner.collectives.exchange("backends", runner.backend, whole_group=False)
-    if len(set(names)) > 1:
+    own = list(runner.backends.values())
+    names = runner.collectives.exchange("backends", own, whole_group=False)
+    ranks_differ = len(set(map(tuple, names))) > 1
+    # A step runs with no graph if a rank's own kinds of layer choose differently, which is slow.
+    if ranks_differ or len(own) > 1:
         groups = runner.attention_groups.values()
         answers = [group.backend.keep_to_batch_kinds() for group in groups]
-        if not all(answers):
+        if ranks_differ and not all(answers):
             possible = []
     by_rank = runner.collectives.exchange("graphs", possible, whole_group=False)
     return set.intersection(*(set(map(tuple, graphs)) for graphs in by_rank))
@@ -162,17 +160,19 @@ def _possible_graphs(runner: Runner) -> list[tuple[int, int, int]]:
     """Each one's rows, then the start and count of a chunk that makes a step of its kind."""
     if not runner.decoder.fits_graphs:
         return []
-    setup, group = runner.setup, _first_group(runner)
-    limits = {"mixed": setup.step_tokens, "decode": setup.settings.max_num_seqs}
+    setup, groups = runner.setup, runner.groups.values()
+    limits = {"decode": setup.settings.max_num_seqs, "mixed": setup.step_tokens}
     graphs = [
         (rows, 0, 1 if kind == "decode" else 2)
-        for kind in group.backend.graphs
+        for kind in limits
+        if all(kind in group.graphs for group in groups)
         for rows in graph_sizes(min(limits[kind], setup.step_tokens))
         if kind == "decode" or rows > 1
     ]
     decode_sizes = [rows for rows, _, count in graphs if count == 1]
     for rows in decode_sizes:
-        graphs += [(rows, start, 1) for start in group.graph_starts(setup.context, rows)]
+        starts = {start for group in groups for start in group.graph_starts(setup.context, rows)}
+        graphs += [(rows, start, 1) for start in starts]
     return graphs
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from attention.description import AttentionDescription
 from contracts.cache_kinds import CacheKind, FullCache, WindowCache
 from contracts.hardware import Device
 from contracts.shard import Shard
@@ -78,6 +79,10 @@ class Attention(Mixer):
         if self.scale is not None:
             magnitudes *= (self.scale * self.head_size**0.5) ** 0.5
         return self.rope.frequencies(self.head_size), magnitudes
+
+    def attention(self, shard: Shard) -> AttentionDescription:
+        heads, kv_heads = len(self.heads(shard)), len(self.kv_heads(shard))
+        return AttentionDescription(heads, kv_heads, self.head_size, self.head_size, self.window)
 
     def attention_group(
         self, backend: AttentionBackend, shard: Shard, device: Device

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from attention.description import AttentionDescription
 from contracts.cache_kinds import CacheKind
 from contracts.hardware import Device
 from contracts.shard import Shard
@@ -19,7 +20,7 @@ from modeling.checkpoint.slices import WeightTable
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from attention.cache_group import AttentionGroup
+    from attention.cache_group import AttentionGroup, GroupSetup, MixerGroup
     from attention.interface import AttentionBackend
     from gpu_ops.torch_ops import Norm
     from kv.layout import LayerPlace
@@ -85,17 +86,28 @@ class Mixer(Part):
     def token_shapes(self, shard: Shard) -> tuple[TokenShape, ...]:
         """The tensors that it caches for each token, such as K and V. Each takes a page."""
 
-    @abstractmethod
+    def attention(self, shard: Shard) -> AttentionDescription | None:
+        """What it asks of an attention backend, or None if it uses none."""
+        return None
+
     def attention_group(
         self, backend: AttentionBackend, shard: Shard, device: Device
     ) -> AttentionGroup:
         """What this layer will share, in each step, with the others of its cache group."""
+        raise NotImplementedError
+
+    def recurrent_group(self, setup: GroupSetup, shard: Shard, device: Device) -> MixerGroup:
+        """The same, for a layer whose `attention` is None."""
+        raise NotImplementedError
 
     @abstractmethod
     def load(
-        self, rank: RankWeights, group: AttentionGroup, place: LayerPlace, next_weight: str
+        self, rank: RankWeights, group: Any, place: LayerPlace, next_weight: str
     ) -> Callable[[Normed, ForwardBatch], Branch]:
-        """`next_weight` is the matrix that is read after this part's, which may be prefetched."""
+        """`group` is of the class that this mixer makes.
+
+        `next_weight` is the matrix that is read after this part's, which may be prefetched.
+        """
 
     def workspace_bytes(self, shard: Shard, step_tokens: int, context: int) -> int:
         """Memory that only rare steps need, so that the start-up's measurement misses it."""

@@ -11,19 +11,23 @@ _WINDOW_SECONDS = 600.0
 
 
 class BackendFallback:
-    """A fault whose rank is None, such as a hang, counts against every rank's backend."""
+    """A fault whose rank is None, such as a hang, counts against every rank's backend.
+
+    Each kind of layer uses the first of its rank's candidates that can serve it. A fault doesn't
+    show which layer caused it, so all of the backends in use give way together, except the last.
+    """
 
     def __init__(self, candidates: Sequence[Sequence[str]]) -> None:
-        self.candidates = [list(names) for names in candidates]  # by rank; the first is in use
+        self.candidates = [list(names) for names in candidates]  # by rank
+        self._in_use = [names[:1] for names in self.candidates]
         self._error_times: list[list[float]] = [[] for _ in candidates]
         # The candidates from before the last change, until that change has proved itself.
         self._before_change: list[list[str]] | None = None
 
-    def started_with(self, rank: int, backend: str) -> None:
-        """A worker found that the backends before this one don't work."""
-        names = self.candidates[rank]
-        if backend in names:
-            del names[: names.index(backend)]
+    def started_with(self, rank: int, in_use: list[str]) -> None:
+        """A worker found that the backends before these don't work, or serve none of its layers."""
+        names, self._in_use[rank] = self.candidates[rank], in_use
+        del names[: next((n for n, name in enumerate(names) if name in in_use), 0)]
 
     def note_fault(self, fault: Fault, now: float) -> BackendStatus:
         """Returns what `FaultPolicy.judge` needs to know of the backend."""
@@ -58,7 +62,9 @@ class BackendFallback:
         self._before_change = [list(names) for names in self.candidates]
         ranks = self._changeable_ranks(faulty_rank)
         for rank in ranks:
-            del self.candidates[rank][0]
+            _, *middle, last = self.candidates[rank]
+            untried = [name for name in middle if name not in self._in_use[rank]]
+            self.candidates[rank] = [*untried, last]
             self._error_times[rank] = []
         return [f"moved rank {rank} to {self.candidates[rank][0]} attention" for rank in ranks]
 

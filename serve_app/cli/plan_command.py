@@ -1,13 +1,15 @@
 """`stillup plan`: what each GPU would hold and run, from `config.json` alone."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
 from rich.console import Console
 from rich.table import Table
 
-from attention.choice import LIBRARIES, Need, refusals
+from attention.choice import LIBRARIES, Need, known_refusal, refusals
+from attention.description import AttentionDescription
 from contracts.cache_kinds import Capacity
 from contracts.errors import StartupError
 from contracts.hardware import GIB, Device
@@ -105,15 +107,17 @@ def print_plan(ranks: list[RankSetup], request_length: int | None = None) -> Non
     columns = "Rank", "Device", "Layers", "Heads", "KV heads", "Weights", "KV pool", "Attention"
     table = Table(*columns, box=None, pad_edge=False)
     for rank in ranks:
-        shard, device, mixer = rank.shard, rank.device, rank.mixer
-        spans = shard.layers, mixer.heads(shard), mixer.kv_heads(shard)
+        shard, device = rank.shard, rank.device
+        mixers = [each.mixer for each in rank.model.layers_of(shard) if each.mixer.attention(shard)]
         table.add_row(
             str(shard.rank),
             f"{device.name} {device.total_bytes / GIB:.1f} GiB",
-            *(f"{span[0]}-{span[-1]}" for span in spans),
+            _spans([shard.layers]),
+            _spans(mixer.heads(shard) for mixer in mixers),
+            _spans(mixer.kv_heads(shard) for mixer in mixers),
             f"{rank.weight_bytes / GIB:.1f} GiB",
             f"{capacity.blocks * rank.pool_layout.block_bytes / GIB:.1f} GiB",
-            rank.backends[0],
+            ", ".join(dict.fromkeys(rank.planned_backends.values())) or "none",
         )
     print(f"{first.settings.model}: {first.model.architecture} in {first.weight_kind}\n")
     Console(width=max(Console().width, 120), markup=False).print(table)
@@ -123,13 +127,26 @@ def print_plan(ranks: list[RankSetup], request_length: int | None = None) -> Non
     print("\nRequests at once, by their tokens of prompt and answer:")
     for length in [request_length] if request_length else [*usual, capacity.context]:
         print(f"  {length:>9,} tokens: {_requests_at_once(first.settings, capacity, length)}")
-    for rank in {rank.device.name: rank for rank in ranks}.values():
-        chosen = rank.backends
-        print(f"\nAttention on {rank.device.name}:")
-        need = Need(rank.device, rank.dtype, rank.mixer.head_size)
-        for name, reason in (dict.fromkeys(chosen) | refusals(need)).items():
-            spare = "next in line" if name in chosen else reason or "not named"
-            print(f"  {name:16} {'chosen' if name == chosen[0] else spare}")
+    # Ranks that differ only in their number of heads make the same choice.
+    choices = {(r.device.name, str(kind)): (r, kind) for r in ranks for kind in r.attention_kinds}
+    several_kinds = len({words for _, words in choices}) > 1
+    for (name, words), (rank, kind) in choices.items():
+        layers = f", for {words}" if several_kinds else ""
+        print(f"\nAttention on {name}{layers}:")
+        _print_backends(rank, kind)
+
+
+def _spans(spans: Iterable[range]) -> str:
+    return ", ".join(dict.fromkeys(f"{span[0]}-{span[-1]}" for span in spans)) or "none"
+
+
+def _print_backends(rank: RankSetup, kind: AttentionDescription) -> None:
+    allowed, chosen = rank.backends, rank.planned_backends[kind]
+    reasons = refusals(Need(rank.device, rank.dtype), [kind])
+    for name, reason in (dict.fromkeys([chosen, *allowed]) | reasons).items():
+        in_line = name in allowed and not known_refusal(name, kind)
+        spare = "next in line" if in_line else reason or "not named"
+        print(f"  {name:16} {'chosen' if name == chosen else spare}")
 
 
 def serve_config(settings: Settings, host: str, port: int) -> str:

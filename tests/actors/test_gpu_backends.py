@@ -20,7 +20,7 @@ STORY = "The lighthouse keeper climbed the stairs every evening, and wrote down 
 
 
 def require(name):
-    if refusal := BACKENDS[name].refusal(Need(describe_device("cuda"), "float16", 64, True)):
+    if refusal := BACKENDS[name].refusal(Need(describe_device("cuda"), "float16", True), []):
         pytest.skip(f"{name} {refusal}")
 
 

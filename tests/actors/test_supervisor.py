@@ -72,7 +72,7 @@ class StandIn(EchoWorker):
 
     async def attach(self, setup, weights, backends, *args):
         self._backend = backends[0]
-        return self._backend
+        return [self._backend]
 
     async def all_reduce(self):
         return "NCCL, since it is a test"
@@ -132,6 +132,7 @@ def node(monkeypatch):
     rank = SimpleNamespace(settings=SETTINGS, shard=Shard(), dtype="float16", device=device)
     rank.weight_kind, rank.context = "float16", 1000
     rank.backends, rank.weight_bytes = ["triton", "torch"], 0
+    rank.planned_backends = {"every layer": "triton"}
     for module in (supervisor, device_memory, worker_group):
         monkeypatch.setattr(module, "spawn", node.spawn)
     monkeypatch.setattr(device_memory, "plan_ranks", lambda *args: [rank])

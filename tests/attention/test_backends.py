@@ -8,6 +8,7 @@ import torch
 
 from attention import triton_backend, worklist
 from attention.choice import BACKENDS, Need
+from attention.description import AttentionDescription
 from attention.interface import AttentionSetup
 from attention.loading import attention_error, load_backend
 from execution.startup.devices import describe_device
@@ -33,14 +34,17 @@ NAMES = [
 def backend(request):
     name = request.param
 
-    def make(shape, dtype=HALF, kv_dtype=None, block_size=16, window=0):
-        need = Need(describe_device(DEVICE.type), str(dtype).removeprefix("torch."), shape[2], True)
-        if (GPU or name != "triton") and (refusal := BACKENDS[name].refusal(need)):
+    def make(shape, dtype=HALF, kv_dtype=None, block_size=16, window=0, values=0, **features):
+        layer = AttentionDescription(*shape, values or shape[2], window, **features)
+        need = Need(describe_device(DEVICE.type), str(dtype).removeprefix("torch."), named=True)
+        refusal = BACKENDS[name].layer_refusal(layer)
+        if GPU or name != "triton":
+            refusal = BACKENDS[name].refusal(need, [layer])
+        if refusal:
             pytest.skip(f"{name} {refusal}")
+        pool = block_size, dtype, kv_dtype or dtype, DEVICE
         limits = 48, 4096, 4096 // block_size, frozenset([window])
-        return load_backend(
-            name, AttentionSetup(*shape, block_size, dtype, kv_dtype or dtype, DEVICE, *limits)
-        )
+        return load_backend(name, AttentionSetup(*shape, *pool, *limits, values, **features))
 
     return make
 
@@ -54,6 +58,26 @@ def test_mixed_steps_and_decodes(backend, shape, kv_dtype):
         assert attention_error(attention, chunks) < TOLERANCE[HALF]
     if "decode" in attention.graphs:
         assert attention_error(attention, MIXED[:3], padding=5) < TOLERANCE[HALF]
+
+
+# The families' shapes take minutes in the interpreter, so without a GPU they have fewer heads.
+FAMILIES = {
+    "sinks": ((64, 8, 64) if GPU else (4, 2, 64), {"sinks": True}),
+    "sinks in a window": ((64, 8, 64) if GPU else (3, 1, 64), {"sinks": True, "window": 128}),
+    "256": ((24, 4, 256) if GPU else (6, 1, 256), {}),
+    "512, strided": ((16, 2, 512) if GPU else (2, 1, 512), {"strided": True}),
+    "latent": ((20, 1, 576) if GPU else (5, 1, 576), {"values": 512}),
+    "latent, many heads": ((128, 1, 576) if GPU else (80, 1, 40), {"values": 512 if GPU else 32}),
+}
+
+
+@pytest.mark.parametrize("kv_dtype", [HALF, torch.float8_e4m3fn][: 1 + GPU], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_kinds_of_layer(backend, family, kv_dtype):
+    shape, features = FAMILIES[family]
+    attention = backend(shape, kv_dtype=kv_dtype, **features)
+    chunks = MIXED if GPU else [(0, 1), (200, 1), (0, 3), (140, 5)]
+    assert attention_error(attention, chunks, features.get("window", 0)) < TOLERANCE[HALF]
 
 
 def test_e5m2(backend):

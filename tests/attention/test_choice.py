@@ -3,17 +3,19 @@ from dataclasses import replace
 import pytest
 
 from attention.choice import LIBRARIES, choose_backends
+from attention.description import AttentionDescription
 from contracts.errors import StartupError
 from contracts.hardware import Device
 from execution.startup.devices import require_kernels_for
 from serve_app.cli.plan_command import imagined_gpus
 
 MODERN = ["triton", "vllm-flash-attn", "flashinfer", "flash-attn", "xformers", "torch"]
+PLAIN = AttentionDescription(32, 8, 128, 128)
 
 
 def choice(gpu, named=None, libraries=LIBRARIES, dtype="float16"):
     device = imagined_gpus(gpu)[0] if gpu != "cpu" else Device("cpu")
-    return choose_backends(replace(device, libraries=frozenset(libraries)), dtype, 128, named)
+    return choose_backends(replace(device, libraries=frozenset(libraries)), dtype, [PLAIN], named)
 
 
 @pytest.mark.parametrize(
@@ -51,10 +53,10 @@ def test_what_must_compile_for_minutes_has_to_be_named():
 )
 def test_turing_needs_a_recent_flashinfer(gpu, version, usable):
     device = replace(imagined_gpus(gpu)[0], libraries=LIBRARIES, flashinfer_version=version)
-    assert ("flashinfer" in choose_backends(device, "float16", 128, None)) == usable
+    assert ("flashinfer" in choose_backends(device, "float16", [PLAIN], None)) == usable
     if not usable:
         with pytest.raises(StartupError, match=f"0.6.16 or later on Turing; .* has {version}"):
-            choose_backends(device, "float16", 128, "flashinfer")
+            choose_backends(device, "float16", [PLAIN], "flashinfer")
 
 
 def test_names():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from attention.cache_group import AttentionGroup
 from attention.interface import AttentionBatch, AttentionSetup
 from attention.torch_backend import TorchAttention
 from attention.triton_backend import TritonAttention
@@ -33,12 +34,14 @@ def decodes_that_share_a_prefix():
 def agree(shard, collectives, classes):
     kind, dtype = classes[shard.rank], torch.float16
     backend = kind(AttentionSetup(4, 1, 64, 16, dtype, dtype, DEVICE, 8, 8, 256, frozenset([0])))
+    group = AttentionGroup(backend, 0, np.ones(32), np.ones(32))
     runner = SimpleNamespace(
         setup=SimpleNamespace(step_tokens=4, context=99, settings=SimpleNamespace(max_num_seqs=2)),
         collectives=collectives,
-        backend=kind.__name__,
+        backends={"every layer": kind.__name__},
         decoder=SimpleNamespace(fits_graphs=True),
-        attention_groups={0: SimpleNamespace(backend=backend, graph_starts=lambda *_: [])},
+        groups={0: group},
+        attention_groups={0: group},
     )
     graphs = sorted((rows, count) for rows, _, count in agree_on_graphs(runner))
     backend.prepare(decodes_that_share_a_prefix())
