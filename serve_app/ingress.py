@@ -21,9 +21,10 @@ from contracts.logs import LogFormatter, configure_logging
 from contracts.requests import Vocabulary
 from contracts.settings import Settings, parse_settings
 from modeling.checkpoint.files import read_model_spec
+from serve_app.api.neutral.service import Service
 from serve_app.api.openai.bodies import ChatBody, CompletionBody, validated
-from serve_app.api.openai.replies import Json
-from serve_app.api.openai.service import Service
+from serve_app.api.openai.replies import ChatReply, CompletionReply
+from serve_app.api.reply import Json
 from serve_app.api.routes import build_routes
 from serve_app.fleet.engine_client import Engine
 from serve_app.metrics import Scrape
@@ -71,13 +72,16 @@ class Ingress:
     # For Serve handles. Bodies and replies are those of the HTTP routes.
 
     async def chat(self, body: Json) -> Json:
-        return await (await self._service.chat(validated(ChatBody, body))).whole()
+        request = validated(ChatBody, body)
+        return await ChatReply(await self._service.chat(request), request).whole()
 
     async def complete(self, body: Json) -> Json:
-        return await (await self._service.complete(validated(CompletionBody, body))).whole()
+        request = validated(CompletionBody, body)
+        return await CompletionReply(await self._service.complete(request), request).whole()
 
     async def stream_chat(self, body: Json) -> AsyncIterator[Json]:
-        reply = await self._service.chat(validated(ChatBody, body | {"stream": True}))
+        request = validated(ChatBody, body | {"stream": True})
+        reply = ChatReply(await self._service.chat(request), request)
         async with contextlib.aclosing(reply.chunks()) as batches:
             async for chunks, _ in batches:
                 for chunk in chunks:

@@ -1,8 +1,10 @@
 """What every JSON object in a request has in common."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from contracts.errors import RequestError
 
 _MOST_FIELDS = 512
 
@@ -20,6 +22,22 @@ class Fields(BaseModel):
         if len(data) > _MOST_FIELDS:
             raise ValueError(f"it has {len(data)} fields, and the limit is {_MOST_FIELDS}")
         return {name: value for name, value in data.items() if value is not None}
+
+
+Body = TypeVar("Body", bound=Fields)
+
+
+def checked(form: type[Body], fields: Any) -> Body:
+    """The fields in that form, or a 400 that names the one at fault."""
+    try:
+        return form.model_validate(fields)
+    except ValidationError as error:
+        # Of a union's alternatives, the one that got furthest says most.
+        problem = max(error.errors(include_input=False), key=lambda found: len(found["loc"]))
+        path = [str(step) for step in problem["loc"] if step != "str" and "[" not in str(step)]
+        reason = problem["msg"].removeprefix("Value error, ")
+        message = f"{'.'.join(path)[:200] or 'The body'}: {reason}"
+        raise RequestError(message, param=path[0] if path else None) from None
 
 
 def at_most(limit: int) -> BeforeValidator:

@@ -9,23 +9,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from contracts.errors import RequestError
-from serve_app.api.openai.replies import Reply
+from serve_app.api.openai.errors import error_object
+from serve_app.api.reply import Reply
 
 UNENFORCED_HEADER = "x-stillup-unenforced"
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_DONE = b"data: [DONE]\n\n"
-_KEEP_ALIVE = b": keep-alive\n\n"
 
 
 def json_response(
@@ -36,10 +28,16 @@ def json_response(
 
 def error_response(error: RequestError) -> Response:
     headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return json_response(_error_object(error), error.status, headers)
+    return json_response(error_object(error), error.status, headers)
 
 
-def reply_headers(reply: Reply) -> dict[str, str]:
+async def respond(reply: Reply, stream: bool) -> Response:
+    if stream:
+        return EventStream(reply)
+    return json_response(await reply.whole(), headers=_reply_headers(reply))
+
+
+def _reply_headers(reply: Reply) -> dict[str, str]:
     return {UNENFORCED_HEADER: ", ".join(reply.unenforced)} if reply.unenforced else {}
 
 
@@ -51,30 +49,20 @@ class EventStream(Response):
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
+        reply, started = self._reply, False
         try:
-            async with aclosing(self._reply.chunks()) as batches:
+            async with aclosing(reply.chunks()) as batches:
                 async for chunks, last in batches:
                     if not started:
-                        headers = Headers(_STREAM_HEADERS | reply_headers(self._reply))
+                        headers = Headers(_STREAM_HEADERS | _reply_headers(reply))
                         head = {"status": 200, "headers": headers.raw}
                         await send({"type": "http.response.start"} | head)
                         started = True
-                    data = b"".join(map(_event, chunks)) + _DONE * last or _KEEP_ALIVE
+                    data = reply.encode(chunks, last) if chunks else reply.keep_alive()
                     await send({"type": "http.response.body", "body": data, "more_body": not last})
         except RequestError as error:
             if started:
-                data = _event(_error_object(error)) + _DONE
+                data = reply.encode(reply.failure(error), last=True)
                 await send({"type": "http.response.body", "body": data})
             else:
                 await error_response(error)(scope, receive, send)
-
-
-def _error_object(error: RequestError) -> dict[str, Any]:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    return {"error": fields}
-
-
-def _event(content: dict[str, Any]) -> bytes:
-    return b"data: " + orjson.dumps(content) + b"\n\n"

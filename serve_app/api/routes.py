@@ -19,20 +19,20 @@ from serve_app.api.body_reader import BodyReader
 from serve_app.api.gate import Gate
 from serve_app.api.http_output import (
     UNENFORCED_HEADER,
-    EventStream,
     error_response,
     json_response,
-    reply_headers,
+    respond,
 )
+from serve_app.api.neutral.service import Service
 from serve_app.api.openai.bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    TokenizeText,
     validated,
     validated_for_tokenizing,
 )
-from serve_app.api.openai.replies import Reply
-from serve_app.api.openai.service import Service
+from serve_app.api.openai.replies import ChatReply, CompletionReply
 from serve_app.metrics import Scrape
 
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -51,27 +51,23 @@ def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> F
     card |= {"root": settings.model, "max_model_len": engine.context}
     bodies = BodyReader(int(settings.max_body_mib * 2**20))
 
-    async def respond(reply: Reply, stream: bool) -> Response:
-        if stream:
-            return EventStream(reply)
-        return json_response(await reply.whole(), headers=reply_headers(reply))
-
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         async with bodies.read(request, partial(validated, CompletionBody)) as body:
-            reply = await service.complete(body)
+            reply = CompletionReply(await service.complete(body), body)
         return await respond(reply, body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         async with bodies.read(request, partial(validated, ChatBody)) as body:
-            reply = await service.chat(body)
+            reply = ChatReply(await service.chat(body), body)
         return await respond(reply, body.stream)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         async with bodies.read(request, validated_for_tokenizing) as body:
-            tokens = await service.tokenize(body)
+            prompt = body.prompt if isinstance(body, TokenizeText) else body
+            tokens = await service.tokenize(prompt, body.add_special_tokens)
         reply: dict[str, Any] = {"tokens": tokens, "count": len(tokens)}
         if body.return_token_strs:
             name_of = service.text.codec.id_to_token

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from contracts.errors import RequestError, StartupError
 from contracts.settings import SAMPLING_DEFAULTS, Settings
 from modeling.checkpoint.files import model_folder, read_json, read_text_config
-from serve_app.api.openai.bodies import GenerationBody, validated
+from serve_app.api.fields import checked
+from serve_app.api.neutral.requests import GenerationRequest
 
 _FILE = "generation_config.json"
 # They would change transformers' answers, and are not applied here.
@@ -80,7 +81,7 @@ def _chosen_config(settings: Settings) -> dict[str, Any]:
 def _checked(config: dict[str, Any], source: str) -> dict[str, Any]:
     given = {name: config[name] for name in SAMPLING_DEFAULTS if config.get(name) is not None}
     try:
-        return validated(GenerationBody, given).model_dump(include=set(given))
+        return checked(GenerationRequest, given).model_dump(include=set(given))
     except RequestError as error:
         raise StartupError(f"In {source}, {str(error).rstrip('.')}.") from None
 

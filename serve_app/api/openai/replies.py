@@ -3,93 +3,87 @@
 import asyncio
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+import orjson
+
+from contracts.errors import RequestError
 from contracts.requests import Score
-from serve_app.api.choices import Delta, Generation
+from serve_app.api.neutral.events import CallDelta, Delta, joined
+from serve_app.api.neutral.service import Prepared
 from serve_app.api.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from serve_app.api.openai.errors import error_object
 from serve_app.api.openai.logprobs import (
     CompletionLogprobs,
     TokenNames,
     chat_logprobs,
     prompt_logprobs,
 )
-from serve_app.text.answers.reader import AnswerReader
-from serve_app.text.model_text import Text
-
-Json = dict[str, Any]
+from serve_app.api.reply import Json, Reply
 
 _SLOW_SCORES = 500  # more take long enough to write out that other streams would notice
 # Past this many ids and scores in all, only a prompt's first choice repeats those of the prompt.
 _MOST_REPEATED = 2**20
 
 
-class Reply(ABC):
-    """Nothing runs until one of `whole` and `chunks` does, and cancelling that stops the work."""
-
+class _ChoicesReply(Reply):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(
-        self,
-        generation: Generation,
-        body: GenerationBody,
-        model: str,
-        text: Text,
-        unenforced: list[str],
-    ) -> None:
-        self._generation, self._body = generation, body
-        self._names = TokenNames(text.guide, body.return_tokens_as_token_ids)
-        self.unenforced = unenforced
+    def __init__(self, prepared: Prepared, body: GenerationBody) -> None:
+        super().__init__(prepared)
+        self._body = body
+        self._names = TokenNames(prepared.text.guide, body.return_tokens_as_token_ids)
         identifier = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
-        self._envelope = {"id": identifier, "created": int(time.time()), "model": model}
+        self._envelope = {"id": identifier, "created": int(time.time()), "model": prepared.model}
+        self._envelope["object"] = self.chunk_object
         # Fields of the whole reply, or of a stream's first chunk.
-        self._opening: Json = {"unenforced": unenforced} if unenforced else {}
+        self._opening: Json = {"unenforced": self.unenforced} if self.unenforced else {}
+
+    def encode(self, chunks: list[Json], last: bool) -> bytes:
+        events = b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+        return events + b"data: [DONE]\n\n" if last else events
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def failure(self, error: RequestError) -> list[Json]:
+        return [error_object(error)]
 
     @abstractmethod
     def _content(self, delta: Delta, streamed: bool) -> tuple[Json, bool]:
         """A choice's own fields, and whether they have any news."""
 
-    async def whole(self) -> Json:
-        totals: dict[int, Delta] = {}
-        with self._generation as generation:
-            while not generation.done:
-                for delta in await generation.read():
-                    if (total := totals.setdefault(delta.index, delta)) is not delta:
-                        total.text += delta.text
-                        total.tokens += delta.tokens
-                        total.scores += delta.scores
-                        total.finish_reason = delta.finish_reason
-        choices = await self._choices([totals[index] for index in sorted(totals)], streamed=False)
-        fields = {"object": self.whole_object, "choices": choices, "usage": generation.usage()}
+    async def _whole(self, deltas: list[Delta]) -> Json:
+        choices = await self._choices(joined(deltas), streamed=False)
+        fields = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         return self._envelope | fields | self._opening
 
-    async def chunks(self) -> AsyncGenerator[tuple[list[Json], bool], None]:
-        """The chunks that are ready together, and whether they are the last.
-
-        After a long silence there are none, which is the cue to keep a connection alive.
-        """
+    async def _chunks(self, deltas: list[Delta], last: bool) -> list[Json]:
         options = self._body.stream_options
-        envelope = self._envelope | {"object": self.chunk_object}
-        begun = False  # until then, a recovery that takes too long can still be a plain 503
-        with self._generation as generation:
-            while not generation.done:
-                deltas = await generation.read()
-                choices = await self._choices(deltas, streamed=True)
-                extra = {"usage": generation.usage()} if options.continuous_usage_stats else {}
-                chunks = [envelope | {"choices": [choice]} | extra for choice in choices]
-                if chunks and self._opening:
-                    chunks[0] |= self._opening
-                    self._opening = {}
-                if generation.done and options.include_usage:
-                    chunks.append(envelope | {"choices": [], "usage": generation.usage()})
-                if chunks or (not deltas and (begun or not generation.is_held_up)):
-                    begun = True
-                    yield chunks, generation.done
+        envelope = self._envelope
+        if options.continuous_usage_stats:
+            envelope = envelope | {"usage": self._usage()}
+        choices = await self._choices(deltas, streamed=True)
+        chunks = [envelope | {"choices": [choice]} for choice in choices]
+        if chunks and self._opening:
+            chunks[0] |= self._opening
+            self._opening = {}
+        if last and options.include_usage:
+            chunks.append(envelope | {"choices": [], "usage": self._usage()})
+        return chunks
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.answer_tokens,
+            "total_tokens": usage.prompt_tokens + usage.answer_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
 
     async def _choices(self, deltas: list[Delta], streamed: bool) -> list[Json]:
         def write() -> list[Json]:
@@ -123,15 +117,14 @@ class Reply(ABC):
         return fields
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
 
-    def __init__(self, *common: Any, echoes: list[str]) -> None:
-        """`echoes` has each prompt's text, if the choices are to begin with it."""
-        super().__init__(*common)
-        body, names, self._echoes = self._body, self._names, echoes
+    def __init__(self, prepared: Prepared, body: CompletionBody) -> None:
+        super().__init__(prepared, body)
+        names, self._echoes = self._names, prepared.prompt_texts
         self._logprobs: dict[int, CompletionLogprobs]
         self._logprobs = defaultdict(lambda: CompletionLogprobs(names, body.logprobs or 0))
         prompt_values = sum(map(len, self._generation.prompts)) * (1 + (body.prompt_logprobs or 0))
@@ -140,7 +133,7 @@ class CompletionReply(Reply):
     def _content(self, delta: Delta, streamed: bool) -> tuple[Json, bool]:
         number, sibling = divmod(delta.index, self._body.n)
         echo = delta.first and self._echoes
-        content: Json = {"text": self._echoes[number] + delta.text if echo else delta.text}
+        content: Json = {"text": self._echoes[number] + delta.content if echo else delta.content}
         if self._body.logprobs is not None:
             tokens = [*self._generation.prompts[number]] if echo else []
             scores: list[Score | None]
@@ -149,35 +142,27 @@ class CompletionReply(Reply):
             content["logprobs"] = writer.render(tokens + delta.tokens, [*scores, *delta.scores])
         if delta.first and (self._repeats_prompt or not sibling):
             content |= self._prompt_fields(delta.index)
-        return content, bool(delta.text)
+        return content, bool(delta.content)
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(
-        self,
-        *common: Any,
-        prompt_text: str,
-        new_reader: Callable[[], AnswerReader],
-    ) -> None:
-        super().__init__(*common)
-        self._readers: dict[int, AnswerReader] = defaultdict(new_reader)
+    def __init__(self, prepared: Prepared, body: ChatBody) -> None:
+        super().__init__(prepared, body)
         self._has_told_of_prompt = False
-        if self._body.return_prompt_text:
-            self._opening["prompt_text"] = prompt_text
+        if body.return_prompt_text:
+            [self._opening["prompt_text"]] = prepared.prompt_texts
 
     def _content(self, delta: Delta, streamed: bool) -> tuple[Json, bool]:
-        body, final = self._body, delta.finish_reason is not None
+        body = self._body
         if not self._has_told_of_prompt:
             self._opening |= self._prompt_fields(delta.index)
             self._has_told_of_prompt = True
-        reader = self._readers[delta.index]
-        thought, text, calls = reader.feed(delta.text, final, cut=delta.finish_reason == "length")
-        if not body.include_reasoning:
-            thought = ""
+        text, calls = delta.content, delta.calls
+        thought = delta.reasoning if body.include_reasoning else ""
         if delta.first and body.echo and body.messages[-1].role == "assistant":
             text = body.messages[-1].content + text
 
@@ -186,13 +171,20 @@ class ChatReply(Reply):
         if thought:  # clients know it by either name
             message |= {"reasoning": thought, "reasoning_content": thought}
         if calls and body.functions:
-            message["function_call"] = calls[0]["function"]
+            message["function_call"] = _tool_call(calls[0], streamed)["function"]
         elif calls:
-            whole = ({key: call[key] for key in ("id", "type", "function")} for call in calls)
-            message["tool_calls"] = calls if streamed else list(whole)
+            message["tool_calls"] = [_tool_call(call, streamed) for call in calls]
         content: Json = {"delta" if streamed else "message": message}
-        if reader.calls and delta.finish_reason == "stop":
-            content["finish_reason"] = "function_call" if body.functions else "tool_calls"
+        if body.functions and delta.finish_reason == "tool_calls":
+            content["finish_reason"] = "function_call"
         if body.logprobs:
             content["logprobs"] = chat_logprobs(self._names, delta.tokens, delta.scores)
         return content, bool(text or thought or calls)
+
+
+def _tool_call(call: CallDelta, streamed: bool) -> Json:
+    fields: Json = {"index": call.number} if streamed else {}
+    if call.id is None:
+        return fields | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return fields | {"id": call.id, "type": "function", "function": function}

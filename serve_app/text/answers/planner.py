@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from contracts.requests import Grammar, ThoughtBudget
 from contracts.settings import Settings
-from serve_app.api.openai.bodies import ChatBody, CompletionBody
+from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
 from serve_app.text.answers.reader import AnswerReader, ThoughtFirstReader
 from serve_app.text.answers.thought_budgets import completion_budget, thought_budget
 from serve_app.text.chat_template import ChatTemplate
@@ -38,7 +38,7 @@ class AnswerPlanner:
         self.template = ChatTemplate(text, form)
         self._grammars = GrammarCompiler(text.guide)
 
-    async def for_completion(self, body: CompletionBody, prompts: list[array]) -> AnswerPlan:
+    async def for_completion(self, body: CompletionRequest, prompts: list[array]) -> AnswerPlan:
         compiled = await self._grammars.compile(body)
         grammar = Grammar(compiled.grammar) if compiled.grammar else None
         # A completion's grammar leaves no room for a thought.
@@ -47,7 +47,7 @@ class AnswerPlanner:
             grammar, budget, compiled.unenforced, (), lambda: ThoughtFirstReader(None, None)
         )
 
-    async def for_chat(self, body: ChatBody, rendered: str) -> AnswerPlan:
+    async def for_chat(self, body: ChatRequest, rendered: str) -> AnswerPlan:
         """`rendered` is the prompt that `template` has made of the chat."""
         form = self.template.call_format(body)
         calling = self._calling(body, form)
@@ -84,7 +84,7 @@ class AnswerPlanner:
 
         return AnswerPlan(grammar, budget, compiled.unenforced, markers, new_reader)
 
-    def _calling(self, body: ChatBody, form: CallFormat) -> Calling | None:
+    def _calling(self, body: ChatRequest, form: CallFormat) -> Calling | None:
         functions, settings = body.callable_functions(), self._settings
         finds_calls = settings.enable_auto_tool_choice and settings.tool_call_parser != "none"
         if not functions or not (body.must_call or finds_calls):

@@ -4,7 +4,7 @@ from array import array
 
 from contracts.errors import RequestError
 from contracts.requests import ThoughtBudget
-from serve_app.api.openai.bodies import ChatBody, GenerationBody
+from serve_app.api.neutral.requests import ChatRequest, GenerationRequest
 from serve_app.api.unsupported import unsupported
 from serve_app.text.model_text import THOUGHT_OPENER, Text
 
@@ -14,9 +14,9 @@ _ENDING_TOKENS = 4  # the opener, and some whitespace after it
 _NO_TOKENS = "This model has no <think> and </think> tokens by which to end a thought"
 
 
-def thought_budget(body: GenerationBody, text: Text, already_open: bool) -> ThoughtBudget | None:
+def thought_budget(body: GenerationRequest, text: Text, already_open: bool) -> ThoughtBudget | None:
     tokens = body.thinking_token_budget if body.thinking_token_budget >= 0 else None
-    effort = body.reasoning_effort if isinstance(body, ChatBody) else None
+    effort = body.reasoning_effort if isinstance(body, ChatRequest) else None
     markers, template = text.vocabulary.thought_tokens, text.template_text
     if markers is None:
         if tokens is not None:
@@ -32,7 +32,7 @@ def thought_budget(body: GenerationBody, text: Text, already_open: bool) -> Thou
 
 
 def completion_budget(
-    body: GenerationBody, text: Text, prompts: list[array]
+    body: GenerationRequest, text: Text, prompts: list[array]
 ) -> ThoughtBudget | None:
     """A completion has no template, so its prompts' own last tokens may open the thought."""
     budget = thought_budget(body, text, already_open=False)

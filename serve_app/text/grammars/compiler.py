@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from contracts.errors import RequestError
-from serve_app.api.openai.bodies import GenerationBody
+from serve_app.api.neutral.requests import GenerationRequest
 from serve_app.text.conversation import Function
 from serve_app.text.grammars.call_grammars import CallGrammars, literal
 from serve_app.text.grammars.json_schemas import Schema, keywords_in
@@ -58,7 +58,7 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._threads = ThreadPoolExecutor(2, "grammars")
 
-    async def compile(self, body: GenerationBody, calling: Calling | None = None) -> Compiled:
+    async def compile(self, body: GenerationRequest, calling: Calling | None = None) -> Compiled:
         answer = None if calling and calling.required else _answer_constraint(body)
         if not (answer or (calling and _needs_grammar(calling))):
             return Compiled()
@@ -179,7 +179,7 @@ def _arguments_of(function: Function) -> Schema:
     return Schema(schema.value | {"type": "object"}, schema.strict)
 
 
-def _answer_constraint(body: GenerationBody) -> _Constraint | None:
+def _answer_constraint(body: GenerationRequest) -> _Constraint | None:
     outputs = body.structured_outputs
     any_object = {"type": "object"} if outputs.json_object and not outputs.json_schema else None
     candidates = [
@@ -203,7 +203,7 @@ def _answer_constraint(body: GenerationBody) -> _Constraint | None:
     return asked[0] if asked else None
 
 
-def _response_format(body: GenerationBody) -> _Constraint:
+def _response_format(body: GenerationRequest) -> _Constraint:
     form, name = body.response_format, "response_format"
     if form is None:
         return _Constraint(name, "json", None)

@@ -1,39 +1,30 @@
-"""One HTTP request's choices, from validated prompts to chunks of text."""
+"""One request's choices, from its prompts' tokens to the deltas of its answers."""
 
 import asyncio
 import secrets
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Literal, Self
 
 from contracts.errors import RequestError
 from contracts.requests import Sampling, Score, Submission
-from serve_app.api.openai.bodies import MAX_CHOICES, GenerationBody
+from serve_app.api.neutral.events import CallDelta, Delta, Usage
+from serve_app.api.neutral.requests import MAX_CHOICES, GenerationRequest
 from serve_app.fleet.engine_client import Engine
 from serve_app.fleet.streams import Stream
 from serve_app.metrics import ChoiceSeconds
+from serve_app.text.answers.reader import AnswerReader
 from serve_app.text.detokenizer import Detokenizer
-
-
-@dataclass(slots=True)
-class Delta:
-    """What one choice gained since it was last read."""
-
-    index: int
-    first: bool
-    text: str
-    tokens: list[int]
-    scores: list[Score]
-    finish_reason: str | None
 
 
 @dataclass(slots=True)
 class _Choice:
     stream: Stream
     detokenizer: Detokenizer
+    reader: AnswerReader | None  # a completion has none, and is all content
     read: int = 0  # tokens of the answer
-    ending: str | None = None
+    ending: Literal["stop", "length"] | None = None
 
 
 class Generation:
@@ -42,28 +33,30 @@ class Generation:
     def __init__(
         self,
         engine: Engine,
-        body: GenerationBody,
+        request: GenerationRequest,
         prompts: list[array],
         sampling: Sampling,
         stop_tokens: frozenset[int],
         detokenizer: Callable[[array], Detokenizer],
-        scores_prompts: bool = False,
+        new_reader: Callable[[], AnswerReader] | None,
     ) -> None:
-        if len(prompts) * body.n > MAX_CHOICES:
+        if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices.", param="n")
-        self._engine, self._body, self.prompts = engine, body, prompts
-        self._scores_prompts = scores_prompts
+        self._engine, self._request, self.prompts = engine, request, prompts
+        self._scores_prompts = request.scores_prompts
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
-        salt = body.cache_salt.encode()
+        salt = request.cache_salt.encode()
         if not engine.settings.enable_prefix_caching:
             salt = secrets.token_bytes()  # for siblings and the host tier, which cache even so
         # With max_tokens 0 the prompt is computed, and the one token that follows is dropped.
-        most = engine.context if body.max_tokens is None else max(1, body.max_tokens)
+        most = engine.context if request.max_tokens is None else max(1, request.max_tokens)
         most = min(most, engine.settings.max_new_tokens or most)
         for prompt in prompts:
-            for number in range(body.n):
-                seed = engine.seeds.getrandbits(64) if body.seed is None else body.seed + number
+            for number in range(request.n):
+                seed = (
+                    engine.seeds.getrandbits(64) if request.seed is None else request.seed + number
+                )
                 submission = Submission(
                     next(engine.request_ids),
                     prompt,
@@ -71,12 +64,15 @@ class Generation:
                     replace(sampling, seed=seed),
                     stop_tokens,
                     salt + engine.model.cache_key(len(prompt)),
-                    scores_prompt=scores_prompts and not number,
-                    has_siblings=body.n > 1,
+                    scores_prompt=self._scores_prompts and not number,
+                    has_siblings=request.n > 1,
                     sparse=engine.model.prefills_sparsely(len(prompt)),
                 )
-                stream = Stream(submission, self._wake, incremental=body.stream or bool(body.stop))
-                self._choices.append(_Choice(stream, detokenizer(prompt)))
+                stream = Stream(
+                    submission, self._wake, incremental=request.stream or bool(request.stop)
+                )
+                reader = new_reader() if new_reader else None
+                self._choices.append(_Choice(stream, detokenizer(prompt), reader))
 
     def __enter__(self) -> Self:
         self._engine.admit(self.prompts, len(self._choices))
@@ -97,7 +93,7 @@ class Generation:
             max_tokens = stream.submission.max_length - len(stream.submission.prompt)
             metrics.choice_ended(choice.ending or unfinished, choice.read, max_tokens, seconds)
         if self.done:
-            metrics.request_finished(self._body.n, max(choice.read for choice in self._choices))
+            metrics.request_finished(self._request.n, max(choice.read for choice in self._choices))
 
     @property
     def done(self) -> bool:
@@ -130,48 +126,48 @@ class Generation:
     def prompt_scores(self, index: int) -> list[Score]:
         return self._first_choice(index).prompt_report.scores
 
-    def usage(self) -> dict[str, Any]:
-        prompt = sum(map(len, self.prompts))
-        completion = sum(choice.read for choice in self._choices)
-        first_choices = self._choices[:: self._body.n]
-        cached = sum(choice.stream.prompt_report.cached_tokens for choice in first_choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+    def usage(self) -> Usage:
+        first_choices = self._choices[:: self._request.n]
+        return Usage(
+            sum(map(len, self.prompts)),
+            sum(choice.stream.prompt_report.cached_tokens for choice in first_choices),
+            sum(choice.read for choice in self._choices),
+        )
 
     def _first_choice(self, index: int) -> Stream:
-        return self._choices[index - index % self._body.n].stream
+        return self._choices[index - index % self._request.n].stream
 
     def _advance(self, index: int, choice: _Choice) -> Delta:
         stream, detokenizer, start = choice.stream, choice.detokenizer, choice.read
-        if self._body.max_tokens == 0:
+        if self._request.max_tokens == 0:
             choice.ending = "length"
-            return Delta(index, True, "", [], [], choice.ending)
-        silent_end = stream.finish == "stop" and not self._body.include_stop_str_in_output
+            return Delta(index, True, [], [], "", choice.ending)
+        silent_end = stream.finish == "stop" and not self._request.include_stop_str_in_output
         chunks = []
         while choice.read < len(stream.answer) and detokenizer.stopped_by is None:
             choice.read += 1
-            detokenizer.may_stop = choice.read > self._body.min_tokens
+            detokenizer.may_stop = choice.read > self._request.min_tokens
             if choice.read < len(stream.answer) or not silent_end:
                 chunks.append(detokenizer.feed(stream.answer[choice.read - 1]))
         if stream.finish in ("stop", "length") and detokenizer.stopped_by is None:
-            choice.ending = stream.finish
+            choice.ending = "stop" if stream.finish == "stop" else "length"
             chunks.append(detokenizer.flush())
         if detokenizer.stopped_by is not None:
             choice.ending = "stop"
             self._engine.streams.close(stream)
         new = slice(start, choice.read)
         tokens, scores = stream.answer[new].tolist(), stream.scores[new]
-        return Delta(index, not start, "".join(chunks), tokens, scores, choice.ending)
+        delta = Delta(index, not start, tokens, scores, "".join(chunks), choice.ending)
+        delta.stop_string = detokenizer.stopped_by
+        if choice.reader:
+            _split_content(delta, choice.reader)
+        return delta
 
     def _failure(self, stream: Stream) -> RequestError:
         if stream.error:
             return stream.error
         forbidding = [
-            name for name in ("allowed_token_ids", "bad_words") if getattr(self._body, name)
+            name for name in ("allowed_token_ids", "bad_words") if getattr(self._request, name)
         ]
         if stream.finish == "stuck" and forbidding:
             message = f"No token that could come next is permitted by {' and '.join(forbidding)}."
@@ -188,3 +184,20 @@ class Generation:
         self._engine.ban(stream.submission.prompt)
         message = "This request brought down the workers each time that it ran, alone too."
         return RequestError(message, 500, code="request_faulted")
+
+
+def _split_content(delta: Delta, reader: AnswerReader) -> None:
+    """Move the reasoning and the calls in a delta's text to their own fields."""
+    ending = delta.finish_reason
+    delta.reasoning, delta.content, calls = reader.feed(
+        delta.content, ending is not None, ending == "length"
+    )
+    if calls:
+        delta.calls = [
+            CallDelta(
+                c["index"], c.get("id"), c["function"].get("name"), c["function"]["arguments"]
+            )
+            for c in calls
+        ]
+    if ending == "stop" and reader.calls:
+        delta.finish_reason = "tool_calls"

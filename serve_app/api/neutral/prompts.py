@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from contracts.errors import RequestError
-from serve_app.api.openai.bodies import ChatBody, CompletionBody
-from serve_app.api.openai.request_params import check_token_ids
+from serve_app.api.neutral.request_params import check_token_ids
+from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.conversation import Conversation
 from serve_app.text.json_text import without_lone_surrogates
@@ -34,11 +34,11 @@ class Prompts:
         return await self._off_loop(lambda: self._template.render(chat), size)
 
     async def tokens_for(
-        self, prompt: str | list[int], body: ChatBody | CompletionBody, param: str
+        self, prompt: str | list[int], request: ChatRequest | CompletionRequest, param: str
     ) -> array:
         """A prompt's tokens, truncated if the request asks for that, and known to fit."""
-        limit, from_left = self._truncation_limit(body), body.truncation_side == "left"
-        special = isinstance(prompt, str) and prompt != "" and body.add_special_tokens
+        limit, from_left = self._truncation_limit(request), request.truncation_side == "left"
+        special = isinstance(prompt, str) and prompt != "" and request.add_special_tokens
         if isinstance(prompt, str):
             # Most of a text that is far too long need not be tokenized.
             while limit and self._text.fewest_tokens(prompt) > 4 * limit:
@@ -80,10 +80,10 @@ class Prompts:
 
         return await self._off_loop(encode, sum(map(len, words))) if words else ()
 
-    def _truncation_limit(self, body: ChatBody | CompletionBody) -> int | None:
-        limit = body.truncate_prompt_tokens
+    def _truncation_limit(self, request: ChatRequest | CompletionRequest) -> int | None:
+        limit = request.truncate_prompt_tokens
         if limit == -1:
-            limit = self._context - (body.max_tokens or 1)
+            limit = self._context - (request.max_tokens or 1)
         if limit is not None and limit < 1:
             message = "truncate_prompt_tokens would leave no token of the prompt."
             raise RequestError(message, param="truncate_prompt_tokens")

@@ -4,13 +4,13 @@ from typing import Any
 
 from contracts.errors import RequestError
 from contracts.requests import Penalties, Sampling
-from serve_app.api.openai.bodies import ChatBody, CompletionBody
+from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
 
 _GREEDY_BELOW = 1e-5
 
 
 def sampling_for(
-    body: ChatBody | CompletionBody,
+    request: ChatRequest | CompletionRequest,
     defaults: dict[str, Any],
     vocab: int,
     max_logprobs: int,
@@ -18,30 +18,30 @@ def sampling_for(
     """All but the seed, which each choice has for itself, and what needs the tokenizer."""
 
     def setting(name: str, neutral: float) -> Any:
-        value = getattr(body, name)
+        value = getattr(request, name)
         return defaults.get(name, neutral) if value is None else value
 
-    check_token_ids(body.stop_token_ids, vocab, "stop_token_ids")
-    check_token_ids(list(body.logit_bias), vocab, "logit_bias")
-    check_token_ids(body.allowed_token_ids or [], vocab, "allowed_token_ids")
-    if body.max_tokens is not None and body.min_tokens > body.max_tokens:
+    check_token_ids(request.stop_token_ids, vocab, "stop_token_ids")
+    check_token_ids(list(request.logit_bias), vocab, "logit_bias")
+    check_token_ids(request.allowed_token_ids or [], vocab, "allowed_token_ids")
+    if request.max_tokens is not None and request.min_tokens > request.max_tokens:
         raise RequestError("min_tokens is more than max_tokens.", param="min_tokens")
     temperature, top_p = setting("temperature", 1.0), setting("top_p", 1.0)
     top_k = setting("top_k", 0)
     greedy = temperature < _GREEDY_BELOW or top_p < _GREEDY_BELOW or top_k == 1
     repetition = setting("repetition_penalty", 1.0)
-    penalties = Penalties(body.presence_penalty, body.frequency_penalty, repetition)
+    penalties = Penalties(request.presence_penalty, request.frequency_penalty, repetition)
     return Sampling(
         0.0 if greedy else temperature,
         top_p,
         top_k if 0 < top_k < vocab else 0,
         setting("min_p", 0.0),
         penalties=None if penalties == Penalties() else penalties,
-        bias=tuple(body.logit_bias.items()),
-        min_tokens=min(body.min_tokens, 2**31),
-        logprobs=_top_logprobs(body, max_logprobs),
-        prompt_logprobs=_within(max_logprobs, body.prompt_logprobs, "prompt_logprobs") or 0,
-        allowed_tokens=tuple(body.allowed_token_ids or ()),
+        bias=tuple(request.logit_bias.items()),
+        min_tokens=min(request.min_tokens, 2**31),
+        logprobs=_top_logprobs(request, max_logprobs),
+        prompt_logprobs=_within(max_logprobs, request.prompt_logprobs, "prompt_logprobs") or 0,
+        allowed_tokens=tuple(request.allowed_token_ids or ()),
     )
 
 
@@ -51,13 +51,13 @@ def check_token_ids(tokens: list[int], vocab: int, param: str) -> None:
         raise RequestError(message, param=param)
 
 
-def _top_logprobs(body: ChatBody | CompletionBody, limit: int) -> int | None:
-    if isinstance(body, CompletionBody):
-        param, count = "logprobs", body.logprobs
-    elif body.top_logprobs and not body.logprobs:
+def _top_logprobs(request: ChatRequest | CompletionRequest, limit: int) -> int | None:
+    if isinstance(request, CompletionRequest):
+        param, count = "logprobs", request.logprobs
+    elif request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     else:
-        param, count = "top_logprobs", body.top_logprobs if body.logprobs else None
+        param, count = "top_logprobs", request.top_logprobs if request.logprobs else None
     return _within(limit, count, param)
 
 

@@ -1,0 +1,1 @@
+"""What every dialect translates to: one request, and one stream of typed events."""
