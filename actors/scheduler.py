@@ -206,8 +206,9 @@ class Scheduler(Actor):
             self._settled.set()
 
     def _dispatch(self) -> None:
-        while has_room(self._planner.in_flight, self._settings.pipeline_parallel_size):
-            step = self._planner.plan(time.monotonic(), self._call_cost.run_seconds)
+        stages, run_seconds = self._settings.pipeline_parallel_size, self._call_cost.run_seconds
+        while has_room(self._planner.in_flight, stages, run_seconds):
+            step = self._planner.plan(time.monotonic(), run_seconds)
             if step is None:
                 return
             began = time.monotonic()

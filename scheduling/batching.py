@@ -139,7 +139,7 @@ class Batcher:
             self._long_prompts_turn = False
             return
         if step.requests:
-            budget = min(budget, self._mixed_step_tokens(len(step.requests)))
+            budget = min(budget, self._mixed_step_tokens(step))
         long = [running for running in prompts if self._is_long(running)]
         short = [running for running in prompts if not running.is_long]
         is_long_turn = bool(long) and self._long_prompts_turn
@@ -206,9 +206,15 @@ class Batcher:
         tables.extend(end)
         return end - running.planned
 
-    def _mixed_step_tokens(self, decodes: int) -> int:
-        """Decodes leave the matrix units idle, so small chunks of prompts come nearly free."""
-        wanted = max(MIXED_TOKENS, 2 * decodes, self._backlog() // BACKLOG_STEPS)
+    def _mixed_step_tokens(self, step: Step) -> int:
+        """Decodes leave the matrix units idle, so small chunks of prompts come nearly free.
+
+        Twice as many tokens do where decodes are slow to read, as a mixture of experts' are.
+        """
+        decodes, least = len(step.requests), MIXED_TOKENS
+        if self._clock.prompt_tokens_like_decodes(decodes, step.pairs) >= 2 * MIXED_TOKENS:
+            least = 2 * MIXED_TOKENS
+        wanted = max(least, 2 * decodes, self._backlog() // BACKLOG_STEPS)
         return ceil_div(wanted, MIXED_TOKENS) * MIXED_TOKENS
 
     def _backlog(self) -> int:

@@ -8,7 +8,7 @@ MAX_STEPS = 64
 # A new request waits for the runs in flight, and a run's tokens reach the client together. So a run
 # is only as long as it must be to hide its call: this many times what sending the call takes.
 _CALLS_IN_A_RUN = 10
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.010, 0.050
+SHORTEST_RUN_SECONDS, _LONGEST_RUN_SECONDS = 0.010, 0.050
 _SMOOTHING = 0.05
 
 
@@ -17,8 +17,8 @@ class CallCost:
 
     def __init__(self, workers: int) -> None:
         # One worker's call is always hidden by the shortest run, even on a busy host.
-        self._longest = _LONGEST_SECONDS if workers > 1 else _SHORTEST_SECONDS
-        self._seconds = _SHORTEST_SECONDS / _CALLS_IN_A_RUN
+        self._longest = _LONGEST_RUN_SECONDS if workers > 1 else SHORTEST_RUN_SECONDS
+        self._seconds = SHORTEST_RUN_SECONDS / _CALLS_IN_A_RUN
 
     def observe(self, seconds: float) -> None:
         # One stall of a busy host shouldn't lengthen many runs.
@@ -26,7 +26,7 @@ class CallCost:
 
     @property
     def run_seconds(self) -> float:
-        return min(max(_CALLS_IN_A_RUN * self._seconds, _SHORTEST_SECONDS), self._longest)
+        return min(max(_CALLS_IN_A_RUN * self._seconds, SHORTEST_RUN_SECONDS), self._longest)
 
 
 def can_become_run(step: Step, queues: RequestQueues, settings: Settings) -> bool:

@@ -38,6 +38,12 @@ class StepClock:
             return 0
         return int(seconds / (self._decode_slowdown * self.cost.seconds(tokens, pairs)))
 
+    def prompt_tokens_like_decodes(self, tokens: int, pairs: float) -> int:
+        """How many tokens of a prompt take as long to compute as a step of these decodes."""
+        if not self._decode_slowdown:
+            return 0
+        return int(self._decode_slowdown * self.cost.seconds(tokens, pairs) / self.cost.per_token)
+
     def pairs_in(self, seconds: float, tokens: int, scored: int) -> float:
         """The attention work that explains a step's time."""
         attending = seconds / self._slowdown - self.cost.seconds(tokens, 0, scored)

@@ -1,8 +1,12 @@
 """How long a run of decodes is. The property tests check that runs change no answer."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from contracts.faults import FaultKind
+from contracts.steps import StepCost
+from scheduling.lookahead import has_room
 from scheduling.runs import CallCost
 from tests.scheduling.simulation import Simulation
 
@@ -72,3 +76,18 @@ def test_a_fault_inside_a_run_holds_up_the_innocent_for_a_few_steps_only():
     simulation.check_answers()
     assert [n for n, ending in simulation.endings.items() if ending != "length"] == [3]
     assert simulation.epoch == 3 and sum(steps_alone) <= 8 * 4
+
+
+@pytest.mark.parametrize(("token_seconds", "step_tokens"), [(2e-6, 512), (5e-7, 1024)])
+def test_slow_decodes_carry_a_larger_chunk_of_a_prompt(token_seconds, step_tokens):
+    simulation = decoding([100], blocks=300, cost=StepCost(1e-3, token_seconds, 1e-12))
+    simulation.submit([3] * 2000, 20, stops=())
+    assert len(simulation.plan().plan.tokens) == step_tokens
+
+
+@pytest.mark.parametrize(("run_seconds", "calls"), [(0.010, 3), (0.030, 6)])
+def test_dearer_calls_are_sent_further_ahead(run_seconds, calls):
+    in_flight = []
+    while has_room(in_flight, 1, run_seconds):
+        in_flight.append(SimpleNamespace(seconds=0.005))
+    assert len(in_flight) == calls
