@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# An expert's activation of its gate g and up u. "silu" is silu(g) * u, and "gelu" has GELU's tanh
+# form in its place. "clamped_swiglu" is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), after g is
+# capped at the limit and u is clamped to it on both sides.
+Activation = Literal["silu", "gelu", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+
 
 @dataclass(frozen=True, slots=True)
 class Routing:

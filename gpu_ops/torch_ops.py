@@ -92,7 +92,7 @@ class TorchOps:
     def mix_experts(
         self, x: Tensor, norm: Norm, router: Router, experts: Experts, onto: Tensor | None = None
     ) -> Tensor:
-        """Normalize, route, and sum each token's SiLU-gated experts by their weights.
+        """Normalize, route, and sum each token's gated experts by their weights.
 
         The sum is added in place to `onto`, which may be `x`, or else is a new tensor.
         """

@@ -5,12 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from contracts.router_config import SWIGLU_ALPHA, SWIGLU_LIMIT
 from gpu_ops.kernels.chips import await_inputs, overlapping
 from gpu_ops.torch_ops import Norm
 from gpu_ops.weight_layout import FP8_LARGEST
 
 _GATE_TILE = 2048
 _FP8_LARGEST = tl.constexpr(FP8_LARGEST)
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -39,7 +41,7 @@ def gate(gate_up: Tensor, gelu: bool = False) -> Tensor:
     rows, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, size)
     _gate[(rows, triton.cdiv(size, _GATE_TILE))](
-        gate_up, out, size, _GATE_TILE, gelu, **overlapping(out.device)
+        gate_up, out, size, _GATE_TILE, "gelu" if gelu else "silu", **overlapping(out.device)
     )
     return out
 
@@ -77,7 +79,7 @@ def _gate(
     out: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -86,6 +88,18 @@ def _gate(
     await_inputs(OVERLAP)
     gates = tl.load(gate_up + row * 2 * SIZE + columns, inside, 0.0).to(tl.float32)
     ups = tl.load(gate_up + (row * 2 + 1) * SIZE + columns, inside, 0.0).to(tl.float32)
-    # GELU's (1 + tanh(y)) / 2 is sigmoid(2y), so the two activations differ only in the argument.
-    argument = 1.5957691216 * (gates + 0.044715 * gates * gates * gates) if GELU else gates
-    tl.store(out + row * SIZE + columns, gates * tl.sigmoid(argument) * ups, inside)
+    tl.store(out + row * SIZE + columns, activated(gates, ups, ACTIVATION), inside)
+
+
+@triton.jit
+def activated(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`contracts/router_config.py` defines each activation."""
+    if ACTIVATION == "gelu":  # Its (1 + tanh(y)) / 2 is sigmoid(2y).
+        argument = 1.5957691216 * (gates + 0.044715 * gates * gates * gates)
+    elif ACTIVATION == "clamped_swiglu":
+        gates = tl.minimum(gates, _LIMIT, tl.PropagateNan.ALL)
+        ups = tl.clamp(ups, -_LIMIT, _LIMIT) + 1
+        argument = _ALPHA * gates
+    else:
+        argument = gates
+    return gates * tl.sigmoid(argument) * ups

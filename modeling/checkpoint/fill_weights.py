@@ -76,8 +76,8 @@ def _copy(checkpoint: Checkpoint, weight: Weight, target: Tensor, tied_embedding
             rows.zero_()
         elif part.name == EMBEDDING and tied_embeddings:
             rows.copy_(_read_tied(checkpoint, part))
-        elif weight.offset:
-            rows.copy_(checkpoint.read_slice(part).float() + weight.offset)
+        elif weight.offset or weight.factor != 1:
+            rows.copy_((checkpoint.read_slice(part).float() + weight.offset) * weight.factor)
         else:
             rows.copy_(checkpoint.read_slice(part))
 

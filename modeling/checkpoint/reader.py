@@ -79,7 +79,8 @@ class Checkpoint:
                 raise self.error(name, f"has shape {found}, but config.json implies {shape}")
             if not spans:
                 return file.get_tensor(self._stored_name[name])
-            return source[tuple(slice(span.start, span.stop) for span in spans)]
+            covered = source[tuple(slice(span.start, span.stop) for span in spans)]
+            return covered[tuple(slice(None, None, span.step) for span in spans)]
 
     def read_floats(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor:
         tensor = self.read(name, shape, *spans)
@@ -91,6 +92,9 @@ class Checkpoint:
         if not part.stack:
             return self.read_floats(part.name, part.whole, *part.spans)
         expert = range(part.expert, part.expert + 1)
+        if part.transposed:
+            shape = (part.stack, *reversed(part.whole))
+            return self.read_floats(part.name, shape, expert, *reversed(part.spans))[0].T
         return self.read_floats(part.name, (part.stack, *part.whole), expert, *part.spans)[0]
 
     def wrong_type(self, name: str, dtype: torch.dtype, implied: str) -> StartupError:

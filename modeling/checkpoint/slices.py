@@ -23,6 +23,7 @@ class Slice:
     # A stacked tensor holds `stack` experts' matrices of shape `whole`, and this is `expert`'s.
     stack: int = 0
     expert: int = 0
+    transposed: bool = False  # The file has each of those matrices with its two axes swapped.
 
     @property
     def module(self) -> str:
@@ -49,6 +50,7 @@ class Weight:
     experts: range | None = None  # If set, the slices are repeated for each of these in turn.
     dtype: str | None = None  # if it isn't the engine's
     offset: float = 0.0  # It is added to the values as they load.
+    factor: float = 1.0  # It multiplies them, after that.
     quantizable: bool = True
     scheme: Scheme | None = None  # how it is quantized, once the checkpoint's config has said
     # For one that isn't quantizable: how the checkpoint may have quantized it all the same.

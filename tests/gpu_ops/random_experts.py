@@ -41,3 +41,19 @@ def random_layer(routing, hidden, width, dtype=torch.float32, held=None, packing
     gate_up = stacked(len(held), 2 * width, hidden, dtype, *packing)
     down = stacked(len(held), hidden, width, dtype, *packing)
     return Norm(1 + random(hidden, dtype=dtype) / 4, 1e-5), router, Experts(gate_up, down, held)
+
+
+def as_gpt_oss(norm, router, experts):
+    """With biases that are large enough for the activation's limits to count."""
+    gate_up, down = (
+        linear._replace(bias=spread * random(len(linear.weight), dtype=norm.gain.dtype))
+        for linear, spread in ((experts.gate_up, 5), (experts.down, 1))
+    )
+    router = router._replace(logit_bias=random(router.routing.experts))
+    return norm, router, Experts(gate_up, down, experts.held, "clamped_swiglu")
+
+
+def as_gemma4(norm, router, experts):
+    router_norm = Norm(random(len(norm.gain)).round(), norm.eps)
+    router = router._replace(norm=router_norm, expert_scales=random(router.routing.experts))
+    return norm, router, experts._replace(activation="gelu")

@@ -12,7 +12,7 @@ from gpu_ops.kernels.experts.tilings import choose_tiling
 from gpu_ops.torch_ops import TorchOps
 from gpu_ops.triton_ops import TritonOps
 from gpu_ops.weight_layout import to_fp8
-from tests.gpu_ops.random_experts import GROUPED, PLAIN, random, random_layer
+from tests.gpu_ops.random_experts import GROUPED, PLAIN, as_gemma4, as_gpt_oss, random, random_layer
 from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, needs_gpu, relative_error
 
 pytestmark = pytest.mark.slow
@@ -77,6 +77,14 @@ def test_the_kernels_route_as_the_twin_does(routing):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_the_kernels_take_any_size_and_share_of_the_experts(tokens, dtype):
     check_kernels(random_layer(GROUPED, 40, 11, dtype, held=range(3, 10)), tokens, dtype)
+
+
+@pytest.mark.parametrize("kind", [as_gpt_oss, as_gemma4])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_kernels_take_each_kind_of_expert(tokens, kind):
+    check_kernels(
+        kind(*random_layer(Routing(4, 3), 40, 11, held=range(1, 4))), tokens, torch.float32
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

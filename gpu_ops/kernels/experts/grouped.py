@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from contracts.router_config import Activation
 from gpu_ops.experts import Experts, Router
 from gpu_ops.kernels import elementwise, quantized_matmul
 from gpu_ops.kernels.chips import await_inputs, overlapping
@@ -22,11 +23,12 @@ _ROW_TILE = 1024  # columns for each program of the kernels that only move rows
 def mix(x: Tensor, norm: Norm, router: Router, experts: Experts, onto: Tensor | None) -> Tensor:
     (tokens, hidden_size), top_k = x.shape, router.routing.top_k
     normed = elementwise.normalize(x, norm)
-    choices, lists = route_batch(normed, router, experts.held)
+    for_router = elementwise.normalize(x, router.norm) if router.norm else normed
+    choices, lists = route_batch(for_router, router, experts.held)
     tiling = choose_tiling(x, router.routing, experts.gate_up)
-    gated = multiply(normed, experts.gate_up, choices.topk_ids, lists, tiling, gated=True)
+    gated = multiply(normed, experts.gate_up, choices.topk_ids, lists, tiling, experts.activation)
     tiling = choose_tiling(x, router.routing, experts.down)
-    by_pair = multiply(gated, experts.down, choices.topk_ids, lists, tiling, gated=False)
+    by_pair = multiply(gated, experts.down, choices.topk_ids, lists, tiling, None)
     out = x.new_empty(x.shape) if onto is None else onto
     _sum_pairs[tokens, triton.cdiv(hidden_size, _ROW_TILE)](
         by_pair,
@@ -43,7 +45,12 @@ def mix(x: Tensor, norm: Norm, router: Router, experts: Experts, onto: Tensor | 
 
 
 def multiply(
-    x: Tensor, stacked: Linear, topk_ids: Tensor, lists: PairLists, tiling: Tiling, gated: bool
+    x: Tensor,
+    stacked: Linear,
+    topk_ids: Tensor,
+    lists: PairLists,
+    tiling: Tiling,
+    activation: Activation | None,
 ) -> Tensor:
     """A row for each pair, from `x`, which has one for each token or for each pair.
 
@@ -51,7 +58,7 @@ def multiply(
     """
     (held, tokens), pairs, inputs = lists.pairs.shape, topk_ids.numel(), x.shape[1]
     outputs = len(stacked.weight) // held
-    out = x.new_empty(pairs, outputs // 2 if gated else outputs)
+    out = x.new_empty(pairs, outputs // 2 if activation else outputs)
     x_scales = None
     if stacked.packing and stacked.packing.order is not None:
         x = _in_act_order(x, stacked.packing.order, topk_ids)
@@ -65,6 +72,7 @@ def multiply(
         x_scales,
         weight,
         factors,
+        stacked.bias,
         lists.counts,
         lists.pairs,
         out,
@@ -73,7 +81,7 @@ def multiply(
         OUTPUTS=outputs,
         INPUTS=inputs,
         PAIRS_PER_ROW=pairs // len(x),
-        GATED=gated,
+        ACTIVATION=activation,
         CODES=stacked.packing.codes if stacked.packing else None,
         GROUP=group,
         NATIVE=not triton.knobs.runtime.interpret,
@@ -124,6 +132,7 @@ def _grouped_product(
     x_scales: tl.tensor,  # With these, `x` is FP8 and so are the products.
     weight: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     pair_lists: tl.tensor,
     out: tl.tensor,
@@ -132,7 +141,7 @@ def _grouped_product(
     OUTPUTS: tl.constexpr,  # of one expert, with its gate and up rows both counted
     INPUTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,  # of `x`
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,  # None for the down projection
     CODES: tl.constexpr,
     GROUP: tl.constexpr,
     NATIVE: tl.constexpr,
@@ -158,6 +167,7 @@ def _grouped_product(
     pair = tl.load(pair_lists + expert * tokens + tl.minimum(position, count - 1)).to(tl.int64)
     x_row = pair // PAIRS_PER_ROW
 
+    GATED: tl.constexpr = ACTIVATION is not None
     RESULTS: tl.constexpr = ROWS // 2 if GATED else ROWS
     SIZE: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     row = tl.arange(0, ROWS)
@@ -196,10 +206,12 @@ def _grouped_product(
             GROUP=GROUP,
             NATIVE=NATIVE,
         )
+    if bias is not None:
+        sums += tl.load(bias + row).to(tl.float32)[:, None]
     if GATED:
         halves = tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1))
         gates, ups = tl.split(halves)
-        sums = tl.reshape(gates * tl.sigmoid(gates) * ups, (RESULTS, TOKENS))
+        sums = tl.reshape(elementwise.activated(gates, ups, ACTIVATION), (RESULTS, TOKENS))
     result = row_tile * RESULTS + tl.arange(0, RESULTS)
     real = (result < SIZE)[:, None] & (position < count)[None, :]
     tl.store(out + pair[None, :] * SIZE + result[:, None], sums, real)

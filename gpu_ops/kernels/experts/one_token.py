@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gpu_ops.experts import Experts, Router
-from gpu_ops.kernels import fp8, matvec, quantized_matmul
+from gpu_ops.kernels import elementwise, fp8, matvec, quantized_matmul
 from gpu_ops.kernels.chips import chip, overlapping
 from gpu_ops.kernels.experts.routing import choose, padded
 from gpu_ops.torch_ops import Linear, Norm
@@ -45,7 +45,9 @@ def mix(x: Tensor, norm: Norm, router: Router, experts: Experts, onto: Tensor | 
     hidden_size, top_k, held = x.shape[1], router.routing.top_k, len(experts.held)
     intermediate_size = len(experts.gate_up.weight) // held // 2
     gate_up_tiling, down_tiling = _PACKED if experts.gate_up.packing else _PLAIN
-    logits = matvec.matvec(x, Linear(router.weight), norm, tiling=_LOGITS, dtype=torch.float32)
+    logits = matvec.matvec(
+        x, Linear(router.weight), router.norm or norm, tiling=_LOGITS, dtype=torch.float32
+    )
     topk_ids, topk_weights = choose(logits, router, experts.held)
     gated = x.new_empty(top_k, intermediate_size)
     _gate_up[triton.cdiv(2 * intermediate_size, gate_up_tiling.rows), top_k](
@@ -56,6 +58,7 @@ def mix(x: Tensor, norm: Norm, router: Router, experts: Experts, onto: Tensor | 
         gated,
         OUTPUTS=intermediate_size,
         INPUTS=hidden_size,
+        ACTIVATION=experts.activation,
         **_weight_arguments(experts.gate_up, gate_up_tiling, x, experts_at_once=1),
     )
     out = x.new_empty(x.shape) if onto is None else onto
@@ -85,6 +88,7 @@ def _weight_arguments(
     return {
         "weight": weight,
         "factors": factors,
+        "bias": stacked.bias,
         "STACKED_ROWS": len(weight),
         "WIDTH": weight.shape[1],
         "CODES": stacked.packing.codes if stacked.packing else None,
@@ -105,6 +109,7 @@ def _row_products(
     eps: float,
     weight: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     rows: tl.tensor,  # of the stacked matrix, as [1, experts, rows, 1]
     is_held: tl.tensor,
     STACKED_ROWS: tl.constexpr,
@@ -126,6 +131,8 @@ def _row_products(
     columns = vector * _VECTOR + within
     source = weight + rows.to(tl.int64) * WIDTH + columns
     tile = tl.load(source, is_held & (columns < WIDTH), 0.0, eviction_policy="evict_first")
+    if bias is not None:
+        biases = tl.load(bias + rows, is_held, 0.0).to(tl.float32)
     if WAIT:
         gdc_wait()
     sums = tl.zeros((VECTORS, rows.shape[1], rows.shape[2], 1), tl.float32)
@@ -163,6 +170,8 @@ def _row_products(
     products = tl.sum(tl.sum(sums, 3), 0)
     if gain is not None:
         products *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if bias is not None:
+        products += tl.reshape(biases, products.shape)
     return products
 
 
@@ -175,8 +184,10 @@ def _gate_up(
     out: tl.tensor,
     weight: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     STACKED_ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     CODES: tl.constexpr,
@@ -196,14 +207,14 @@ def _gate_up(
         return
     rows = (expert * 2 * OUTPUTS + rows)[None, None, :, None]
     products = _row_products(
-        *(x, gain, eps, weight, factors, rows, expert >= 0),
+        *(x, gain, eps, weight, factors, bias, rows, expert >= 0),
         *(STACKED_ROWS, WIDTH, INPUTS, CODES, GROUP, NATIVE, VECTORS, UNROLL),
         WAIT=False,
         OVERLAP=OVERLAP,
     )
     gates, ups = tl.split(tl.reshape(products, (ROWS // 2, 2)))
     at = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-    tl.store(out + rank * OUTPUTS + at, gates * tl.sigmoid(gates) * ups, at < OUTPUTS)
+    tl.store(out + rank * OUTPUTS + at, elementwise.activated(gates, ups, ACTIVATION), at < OUTPUTS)
 
 
 @triton.jit
@@ -214,6 +225,7 @@ def _down(
     out: tl.tensor,
     weight: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -236,7 +248,7 @@ def _down(
     shares = tl.load(topk_weights + rank, rank < TOP_K, 0.0, cache_modifier=".cg")
     rows = expert * OUTPUTS + tl.minimum(at, OUTPUTS - 1)[None, None, :, None]
     products = _row_products(
-        *(gated + rank_of_tile * INPUTS, None, 0.0, weight, factors, rows, expert >= 0),
+        *(gated + rank_of_tile * INPUTS, None, 0.0, weight, factors, bias, rows, expert >= 0),
         *(STACKED_ROWS, WIDTH, INPUTS, CODES, GROUP, NATIVE, VECTORS, UNROLL),
         WAIT=OVERLAP,
         OVERLAP=OVERLAP,

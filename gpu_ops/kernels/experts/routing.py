@@ -70,6 +70,8 @@ def choose(logits: Tensor, router: Router, held: range, lists: PairLists | None 
     _choose[(tokens,)](
         logits,
         router.bias,
+        router.logit_bias,
+        router.expert_scales,
         choices.topk_ids,
         choices.topk_weights,
         counts,
@@ -163,6 +165,8 @@ def _close_groups(
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,
+    logit_bias: tl.tensor,
+    expert_scales: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     counts: tl.tensor,
@@ -182,8 +186,14 @@ def _choose(
     token, expert = tl.program_id(0), tl.arange(0, padded(EXPERTS))
     real = expert < EXPERTS
     shifts = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
+    if logit_bias is not None:
+        offsets = tl.load(logit_bias + expert, real, 0.0)
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + expert, real, 0.0)
     await_inputs(OVERLAP)
     row = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
+    if logit_bias is not None:
+        row += offsets
     if SCORING == "softmax":
         scores = tl.exp(row - tl.max(row))
         scores /= tl.sum(scores)

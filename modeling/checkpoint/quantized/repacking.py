@@ -73,6 +73,6 @@ def _quantize_stacked(
     """No quantized format stacks its experts, so these are floats, for `--quantization fp8`."""
     if linear.scheme.codes != "fp8":
         raise checkpoint.error(part.name, "is not quantized, but config.json says that it is")
-    first = outputs.start - part.spans[0].start
+    first = part.spans[0].index(outputs.start)
     floats = checkpoint.read_slice(part)[first : first + len(outputs)]
     return quantize_to_fp8(floats.to(linear.device), len(linear.groups))
