@@ -15,7 +15,18 @@ class WindowCache:
     window: int  # how many tokens a query attends to, its own included
 
 
-CacheKind = FullCache | WindowCache
+@dataclass(frozen=True, slots=True)
+class StateCache:
+    """The layer keeps one recurrent state, which each step overwrites."""
+
+    # A layer leaves this at 0. For the cache group, it is how many blocks hold all the layers'
+    # states on the rank that needs most.
+    blocks: int = 0
+    snapshot_interval: int = 64  # about how many positions lie between a decode's snapshots
+
+
+PagedKind = FullCache | WindowCache  # These keep pages of tokens.
+CacheKind = PagedKind | StateCache
 
 
 @dataclass(frozen=True, slots=True)

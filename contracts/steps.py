@@ -24,6 +24,9 @@ class NewRequest(NamedTuple):
     prompt_length: int = 0
     tokens: array = _ints()  # all that are known, if penalties or masks need them
     early_stops: frozenset[int] = frozenset()  # forbidden until it has `min_tokens`
+    # Its KV before this position is sealed, and perhaps shared. Tokens that are computed again
+    # there, to bring a recurrent state up from its snapshot, store none.
+    sealed_end: int = 0
 
 
 class Scoring(NamedTuple):
@@ -62,6 +65,11 @@ class StepPlan:
     # Pairs of a host block and a device block, to copy in this order before the forward pass.
     to_host: array = field(default_factory=_ints)
     from_host: array = field(default_factory=_ints)
+    # Snapshots to copy to live states next, as rows of a slot and the snapshot's blocks.
+    restores: array = field(default_factory=_ints)
+    # Live states to copy to new snapshots, as rows of the number of the step after which to do it,
+    # a slot, and the snapshot's blocks.
+    snapshots: array = field(default_factory=_ints)
 
     @property
     def copies(self) -> int:
@@ -89,6 +97,7 @@ class StepCost:
     per_pair: float
     per_copy: float = 0.0  # of a block, to or from the host
     per_scored_token: float = 0.0  # more, for a prompt's token whose log-probability is wanted
+    per_state_copy: float = 0.0  # of a recurrent state, to or from a snapshot
 
     # Reading a key from memory takes about as long as scoring this many queries against it.
     READ_QUERIES = 32

@@ -10,6 +10,7 @@ from contracts.steps import LAST_SAMPLED, StepPlan
 from execution.rank_setup import RankSetup
 from gpu_ops.transfer import upload, upload_into
 from kv.blocks import SCRATCH_BLOCK
+from kv.layout import paged_kinds
 
 # A step's tokens are one table, with a row for each and these columns. A run has one a step.
 _TOKEN = 0  # its index in the token table
@@ -24,19 +25,23 @@ NOT_STORED = -1
 class StepInputs:
     """Buffers at fixed addresses, so that CUDA graphs can read them."""
 
-    def __init__(self, setup: RankSetup, groups: int, max_rows: int, device: torch.device) -> None:
+    def __init__(self, setup: RankSetup, max_rows: int, device: torch.device) -> None:
         self._block_size, self._vocab = setup.settings.block_size, setup.model.vocab_size
         slots = setup.settings.max_num_seqs
-        self.table_width = ceil_div(setup.context, self._block_size)
+        groups, self._state_blocks = len(setup.cache_groups), setup.state_blocks
+        # The group of a recurrent state comes after these. It stores no KV, and seals no blocks.
+        self._paged_groups = len(paged_kinds(setup.cache_groups))
+        self.table_width = max(ceil_div(setup.context, self._block_size), self._state_blocks)
         self._host_tables = np.full((groups, slots, self.table_width), SCRATCH_BLOCK, np.int32)
         self._all_tables = torch.tensor(self._host_tables, device=device)
         self._tables = self._all_tables.unbind()
         # Every token id, then each slot's last sampled token. One lookup serves both kinds of row.
         self._token_table = torch.arange(self._vocab + slots, dtype=torch.int32, device=device)
         self.last_sampled = self._token_table[self._vocab :].zero_()
-        columns = _SLOT_MAPPINGS + groups
+        columns = _SLOT_MAPPINGS + self._paged_groups
         self._rows = torch.zeros(max_rows, columns, dtype=torch.int32, device=device)
         self.prompt_lengths = np.zeros(slots, np.int32)
+        self._sealed_ends = np.zeros(slots, np.int32)
         self.filled_blocks = np.empty(0, np.int32)  # by the plan that was loaded last
 
     def load(self, plan: StepPlan, graph_rows: int | None) -> list[AttentionBatch]:
@@ -46,6 +51,7 @@ class StepInputs:
             self._update_tables(np.asarray(plan.new_blocks).reshape(-1, 4))
         for new_request in plan.new_requests:
             self.prompt_lengths[new_request.slot] = new_request.prompt_length
+            self._sealed_ends[new_request.slot] = new_request.sealed_end
         slots, starts, counts = map(np.asarray, (plan.slots, plan.starts, plan.counts))
         batches = [
             AttentionBatch(slots, starts, counts, plan.decodes, rows, host_tables, tables, graphed)
@@ -54,8 +60,9 @@ class StepInputs:
         tokens, token_slots = np.asarray(plan.tokens), np.repeat(slots, counts)
         positions = batches[0].positions + np.arange(plan.steps)[:, None]  # [steps, tokens]
         indexes, offsets = np.divmod(positions, self._block_size)
-        blocks = self._host_tables[:, token_slots, indexes]  # [cache groups, steps, tokens]
-        stored = blocks != SCRATCH_BLOCK
+        paged_tables = self._host_tables[: self._paged_groups]
+        blocks = paged_tables[:, token_slots, indexes]  # [cache groups, steps, tokens]
+        stored = (blocks != SCRATCH_BLOCK) & (positions >= self._sealed_ends[token_slots])
         self.filled_blocks = blocks[stored & (offsets == self._block_size - 1)]
 
         tables = np.zeros((plan.steps, rows, self._rows.shape[1]), np.int32)
@@ -77,6 +84,11 @@ class StepInputs:
         """Move on to this step of the run that was loaded, with a copy within the device."""
         rows, tables = self._run
         rows.copy_(tables[step])
+
+    @property
+    def live_states(self) -> np.ndarray:
+        """[slots, blocks of a state]: the blocks of each slot's recurrent state."""
+        return self._host_tables[-1, :, : self._state_blocks]
 
     def tokens(self, rows: int) -> Tensor:
         # A request that sampled `NO_TOKEN` is ended, but may have a further step in flight.

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from attention.choice import backends_for_layer, choose_backends, known_refusal
 from attention.description import AttentionDescription
+from contracts.arithmetic import ceil_div
+from contracts.cache_kinds import CacheKind
 from contracts.errors import StartupError
 from contracts.hardware import Device, TensorShape
 from contracts.settings import Settings
@@ -24,6 +26,9 @@ class RankSetup:
     shard: Shard
     device: Device
     dtype: str
+    # How many blocks a recurrent state takes. All ranks have the same block tables, so this is the
+    # greatest of their `own_state_blocks`.
+    state_blocks: int = 0
 
     @property
     def kv_dtype(self) -> str:
@@ -84,20 +89,36 @@ class RankSetup:
         }
 
     @property
+    def cache_groups(self) -> tuple[CacheKind, ...]:
+        return cache_groups(self.model.cache_kinds, self.state_blocks)
+
+    @property
     def layer_places(self) -> list[LayerPlace]:
         """Where each of its layers has its pages."""
         mixers = [layer.mixer for layer in self.model.layers_of(self.shard)]
         kinds = [mixer.cache for mixer in mixers]
         page_counts = [len(mixer.token_shapes(self.shard)) for mixer in mixers]
-        return place_layers(cache_groups(self.model.cache_kinds), kinds, page_counts)
+        state_words = [mixer.state_words(self.shard) for mixer in mixers]
+        return place_layers(self.cache_groups, kinds, page_counts, state_words)
+
+    @property
+    def own_state_blocks(self) -> int:
+        layers = zip(self.model.layers_of(self.shard), self.layer_places, strict=True)
+        words = max(
+            place.first_word + layer.mixer.state_words(self.shard) for layer, place in layers
+        )
+        return ceil_div(words, self.pool_layout.block_words)
 
     @property
     def pool_layout(self) -> PoolLayout:
         pages = max(place.pages.stop for place in self.layer_places)
+        layers = self.model.layers_of(self.shard)
+        if pages == 0:
+            # A stage of only recurrent layers has the blocks that one attention layer would need.
+            layers = list(self.model.layers)
+            pages = max(len(layer.mixer.token_shapes(self.shard)) for layer in layers)
         token_size = max(
-            heads * size
-            for layer in self.model.layers_of(self.shard)
-            for heads, size in layer.mixer.token_shapes(self.shard)
+            heads * size for layer in layers for heads, size in layer.mixer.token_shapes(self.shard)
         )
         return PoolLayout(pages, self.settings.block_size, token_size, self.kv_dtype)
 

@@ -10,6 +10,7 @@ from contracts.steps import StepPlan
 from execution.graphs import Graphs, graph_sizes
 from execution.inputs import StepInputs
 from execution.memory.integrity import SealedPool
+from execution.memory.state_copies import StateCopier
 from execution.memory.swapping import Swapper
 from execution.pending_step import PendingStep
 from execution.rank_setup import RankSetup
@@ -19,7 +20,6 @@ from execution.startup.backends import load_groups
 from execution.token_feed import TokenFeed
 from gpu_ops.selection import ops_for
 from gpu_ops.transfer import upload
-from kv.layout import cache_groups
 from modeling.decoder import Decoder
 from modeling.layers.rank_weights import RankWeights
 from modeling.parallel.collectives import Collectives
@@ -43,7 +43,8 @@ class Runner:
             self.sampler = Sampler(settings.max_num_seqs, model.vocab_size, self.ops, device)
         self.graphs = Graphs()
         max_rows = max(setup.step_tokens, graph_sizes(setup.step_tokens)[-1])
-        self._inputs = StepInputs(setup, len(cache_groups(model.cache_kinds)), max_rows, device)
+        self._inputs = StepInputs(setup, max_rows, device)
+        self._state_copier = StateCopier(self._inputs.live_states, device)
         self._token_feed: TokenFeed | None = None
         if shard.first_stage and not shard.last_stage:
             self._token_feed = TokenFeed(collectives, self._inputs.last_sampled, shard.stages)
@@ -90,6 +91,7 @@ class Runner:
         shard, tokens = self.setup.shard, len(plan.tokens)
         kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
         batch = self.prepare(plan, self.graphs.rows_for(kind, tokens))
+        self._state_copier.start(plan, self.pool)
         if not shard.first_stage:
             self.collectives.receive(self._hidden[:tokens])
         kept_rows = None
@@ -102,8 +104,8 @@ class Runner:
             hidden = self._hidden[:tokens] if kept_rows is None else self._hidden[kept_rows]
         if not shard.last_stage:
             self.collectives.send_onward(hidden)
-            return None
-        return self.decoder.logits(hidden) if plan.sampled else None
+        self._state_copier.take_snapshots(0, self.pool)
+        return self.decoder.logits(hidden) if shard.last_stage and plan.sampled else None
 
     def prepare(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
         """Put the plan's inputs on the device, where `run_layers` and its graphs read them."""
@@ -160,6 +162,7 @@ class Runner:
             self._batches[number] = self._batches[number].advanced()
             group.advance(self._batches[number], self._inputs.prompt_lengths)
         self.graphs.run(self.graph_kind, self._batch.rows, self.run_layers)
+        self._state_copier.take_snapshots(step, self.pool)
         return self.decoder.logits(self._hidden[: self._batch.decodes])
 
     def _score_prompts(self, plan: StepPlan, pending: PendingStep) -> None:

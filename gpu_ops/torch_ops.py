@@ -194,6 +194,16 @@ class TorchOps:
         sums = [(pages.index_select(1, some) * weights).sum(2) for some in blocks.split(count)]
         return torch.cat(sums, dim=1).T + 1
 
+    def copy_blocks(self, pages: Tensor, sums: Tensor, pairs: Tensor) -> None:
+        """Copy blocks by `pairs`, [pairs, (source, target)]. `sums` gets the targets' checksums.
+
+        `pages` is as for `checksums`, and `sums` is [all blocks, pages of a block].
+        """
+        count = max(1, self.checksum_words // pages[:, 0].numel())
+        for some in pairs.split(count):
+            pages.index_copy_(1, some[:, 1], pages.index_select(1, some[:, 0]))
+        sums[pairs[:, 1]] = self.checksums(pages, pairs[:, 1].contiguous())
+
 
 def _pairs(heads: Tensor, interleaved: bool, rotary_size: int) -> tuple[Tensor, Tensor]:
     """The first and the second member of each pair. Pairs that don't turn come last."""

@@ -39,6 +39,7 @@ class TritonOps(CudaOps):
     logit_floors = staticmethod(filter_and_draw.logit_floors)
     sample = staticmethod(filter_and_draw.sample)
     checksums = staticmethod(checksum.checksums)
+    copy_blocks = staticmethod(checksum.copy_blocks)
 
     def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
         return (*quantized_matmul.WARM_UP_ROWS, _MANY_FP8_TOKENS, _MANY_TOKENS) if quantized else ()

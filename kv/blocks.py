@@ -41,6 +41,10 @@ class BlockPool:
     def holders(self, block: int) -> int:
         return self._holders[block]
 
+    def has(self, key: bytes) -> bool:
+        """Whether a block is cached under it, here or in the host tier."""
+        return key in self._block_of or key in self.host
+
     def count_cached(self, keys: Sequence[bytes]) -> int:
         """How many of `keys` in a row, from the first, have a block here or in the host tier."""
         for count, key in enumerate(keys):
@@ -70,6 +74,15 @@ class BlockPool:
             self.host.keep(block, key)
         self._holders[block] = 1
         return block
+
+    def allocate_many(self, count: int) -> list[int]:
+        """As many calls of `allocate` would, but quicker while there are empty blocks."""
+        first = max(0, len(self._empty) - count)
+        blocks = self._empty[first:]
+        del self._empty[first:]
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks + [self.allocate() for _ in range(count - len(blocks))]
 
     def publish(self, block: int, key: bytes) -> None:
         """Cache a full, committed block, unless another has the same content."""

@@ -4,6 +4,9 @@ The pool is one array of equal blocks. The model's layers are dealt into *cache 
 one kind of cache. A block holds `block_size` tokens for all the layers of one group, and a request
 has a block table for each group, so all kinds draw on the same memory. Each tensor that a layer
 caches, such as its K, takes one *page* of the block.
+
+Recurrent layers make one more group, which is the last. A request's state for all of them is one
+array of float32 words, spread over the first entries of its table in that group.
 """
 
 import bisect
@@ -12,14 +15,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from contracts.arithmetic import ceil_div
-from contracts.cache_kinds import CacheKind, FullCache
+from contracts.cache_kinds import CacheKind, FullCache, PagedKind, StateCache
 from contracts.hardware import TensorShape
 from kv.kinds import rules_for
+from kv.kinds.state import STATES_PER_REQUEST
 
 # Each group costs the workers a block table, and attention's preparation in every step. So there
 # are few, and one more must save at least this share of memory.
 _MAX_GROUPS = 6
 _SAVING_PER_GROUP = 0.02
+# Each layer's part of a state starts on a multiple of this many words, for wide loads.
+_STATE_ALIGNMENT = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +33,28 @@ class LayerPlace:
     group: int
     index: int  # among the group's layers on its pipeline stage
     pages: range  # its own, in each of the group's blocks
+    first_word: int = 0  # where a recurrent layer's part of the state starts
 
 
-def cache_groups(kinds: Sequence[CacheKind]) -> tuple[CacheKind, ...]:
+def cache_groups(kinds: Sequence[CacheKind], state_blocks: int = 0) -> tuple[CacheKind, ...]:
     """The kind of each cache group, full ones first, given the kind of each layer in the model."""
+    state = (StateCache(state_blocks),) if StateCache() in kinds else ()
+    return _paged_groups(paged_kinds(kinds)) + state
+
+
+def paged_kinds(kinds: Sequence[CacheKind]) -> list[PagedKind]:
+    return [kind for kind in kinds if not isinstance(kind, StateCache)]
+
+
+def reserved_state_blocks(groups: Sequence[CacheKind]) -> int:
+    """What each request needs for its recurrent state and snapshots, however short it is."""
+    return STATES_PER_REQUEST * sum(kind.blocks for kind in groups if isinstance(kind, StateCache))
+
+
+def _paged_groups(kinds: Sequence[PagedKind]) -> tuple[CacheKind, ...]:
     layers = Counter(sorted(kinds, key=lambda kind: kind != FullCache()))
 
-    def groups_of(size: int) -> list[CacheKind]:
+    def groups_of(size: int) -> list[PagedKind]:
         return [kind for kind, count in layers.items() for _ in range(ceil_div(count, size))]
 
     def cost(size: int) -> float:
@@ -52,13 +73,22 @@ def cache_groups(kinds: Sequence[CacheKind]) -> tuple[CacheKind, ...]:
 
 
 def place_layers(
-    groups: Sequence[CacheKind], kinds: Sequence[CacheKind], page_counts: Sequence[int]
+    groups: Sequence[CacheKind],
+    kinds: Sequence[CacheKind],
+    page_counts: Sequence[int],
+    state_words: Sequence[int] = (),  # of each layer, if any is recurrent
 ) -> list[LayerPlace]:
     """Deal one pipeline stage's layers, of these `kinds`, in turn to the groups of their kind."""
     dealt: Counter[CacheKind] = Counter()
     pages_taken = [0] * len(groups)
+    words_taken = 0
     layer_places = []
-    for kind, page_count in zip(kinds, page_counts, strict=True):
+    for layer, (kind, page_count) in enumerate(zip(kinds, page_counts, strict=True)):
+        if isinstance(kind, StateCache):
+            layer_places.append(LayerPlace(len(groups) - 1, dealt[kind], range(0), words_taken))
+            words_taken += ceil_div(state_words[layer], _STATE_ALIGNMENT) * _STATE_ALIGNMENT
+            dealt[kind] += 1
+            continue
         candidates = [number for number, group in enumerate(groups) if group == kind]
         index, turn = divmod(dealt[kind], len(candidates))
         group = candidates[turn]
@@ -71,7 +101,8 @@ def place_layers(
 
 def blocks_needed(groups: Sequence[CacheKind], tokens: int, block_size: int, chunk: int) -> int:
     """The most blocks that a request of `tokens` needs at once, with up to `chunk` in a step."""
-    return sum(rules_for(kind, block_size).max_blocks(tokens, chunk) for kind in groups)
+    paged = (rules_for(kind, block_size).max_blocks(tokens, chunk) for kind in paged_kinds(groups))
+    return sum(paged) + reserved_state_blocks(groups)
 
 
 def longest_context(
@@ -96,7 +127,7 @@ def requests_at_once(
 
 def tokens_held(groups: Sequence[CacheKind], blocks: int, block_size: int) -> int:
     """How many tokens have room for all their layers. Those behind a window take less."""
-    return blocks // len(groups) * block_size
+    return blocks // len(paged_kinds(groups)) * block_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +149,11 @@ class PoolLayout:
         """The host tier keeps each block's pages together, as words."""
         page = TensorShape((self.block_size, self.token_size), self.dtype)
         return TensorShape((blocks, self.pages, page.nbytes // 4), "int32")
+
+    @property
+    def block_words(self) -> int:
+        """How many float32 words of a recurrent state a block holds."""
+        return self.host_tensor(1).nbytes // 4
 
     @property
     def block_bytes(self) -> int:

@@ -8,6 +8,7 @@ from itertools import chain, zip_longest
 from contracts.arithmetic import ceil_div
 from kv.blocks import SCRATCH_BLOCK, BlockPool
 from kv.hashes import cache_keys
+from kv.held_state import HeldState
 from kv.kinds.interface import CacheRules
 
 
@@ -25,14 +26,17 @@ class BlockTable:
 
 
 class BlockTables:
-    """A table for each cache group."""
+    """A table for each cache group that keeps pages of tokens, and any recurrent state."""
 
-    __slots__ = ("_block_size", "_pool", "announced_tokens", "capacity", "groups")
+    __slots__ = ("_block_size", "_pool", "announced_tokens", "capacity", "groups", "state")
 
-    def __init__(self, pool: BlockPool, block_size: int, groups: list[BlockTable]) -> None:
+    def __init__(
+        self, pool: BlockPool, block_size: int, groups: list[BlockTable], state: HeldState | None
+    ) -> None:
         self._pool = pool
         self._block_size = block_size
         self.groups = groups
+        self.state = state
         # Every group has blocks for the positions before this one.
         self.capacity = min(len(table.blocks) for table in groups) * block_size
         # A step that ends by this position has nothing to tell the workers about the tables.
@@ -80,6 +84,10 @@ class BlockTables:
         """Whether `release_behind` would release any."""
         return any(table.rules.first_needed(index) > table.first for table in self.groups)
 
+    def can_resume_at(self, index: int) -> bool:
+        """Whether it still holds what a request resuming at block `index` would read."""
+        return all(table.rules.first_needed(index) >= table.first for table in self.groups)
+
     def release_behind(self, index: int) -> None:
         """Release the blocks that a request resuming at block `index` wouldn't read."""
         for table in self.groups:
@@ -93,6 +101,8 @@ class BlockTables:
 
     def release_all(self) -> None:
         """Steps in flight may still write these blocks, but their next holder's steps run later."""
+        if self.state:
+            self.state.release_all()
         # The last positions go first, in all groups together: a prefix is no use without its
         # beginning, so its end should be evicted sooner.
         held = [reversed(table.blocks[table.first :]) for table in self.groups]
@@ -117,6 +127,13 @@ class BlockTables:
                 new_blocks.extend((group, slot, index, table.blocks[index]))
             table.announced_first, table.announced_end = table.first, end
         self.announced_tokens = end * self._block_size
+
+    def announce_state(self, slot: int, new_blocks: array) -> None:
+        """A live state stays in the same blocks, so each group of workers is told of them once."""
+        if self.state:
+            group = self.state.rules.group
+            for index, block in enumerate(self.state.live):
+                new_blocks.extend((group, slot, index, block))
 
     def forget_announcements(self) -> None:
         """New workers know nothing."""

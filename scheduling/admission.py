@@ -5,15 +5,13 @@ exceptions. A request steps aside while a running one computes its prefix. And s
 holds its blocks for minutes, short prompts may meanwhile overtake a request that doesn't fit.
 """
 
-import bisect
 from itertools import islice
 
 from contracts.settings import Settings
 from scheduling.queues import RequestQueues
-from scheduling.request_state import PendingPrefix, Request, RunningRequest
+from scheduling.request_state import Request, RunningRequest
+from scheduling.shared_prefixes import find_pending_prefix, snapshot_points
 
-# A request waits for a prefix that another is computing only if that saves it this many blocks.
-_BLOCKS_WORTH_WAITING = 4
 # These bound the time that admission takes for one step: it looks no further down the queue than
 # the first, and stops once it has looked up as many blocks as the second in the prefix cache.
 _MAX_CANDIDATES = 256
@@ -76,15 +74,17 @@ class Admission:
         reusable = request.reusable_tokens // size if queues.uses_prefix_cache(request) else 0
         self._lookups += reusable
         hit = cache.find_prefix(request.hashes.between(0, reusable))
-        uncached = range(hit.device_end, reusable)
-        is_short = len(request.tokens) - uncached.start * size <= step_tokens
-        request.pending_prefix = self._find_pending_prefix(request, uncached, is_short)
+        is_short = len(request.tokens) - hit.device_end * size <= step_tokens
+        request.pending_prefix = find_pending_prefix(queues, request, hit, reusable, is_short)
         if request.pending_prefix:
             return None
         request.needed_blocks = cache.blocks_to_run(hit, len(request.tokens), self._chunk)
         if request.needed_blocks > room:
             return None
-        return queues.start(request, hit, now)
+        running = queues.start(request, hit, now)
+        if cache.state_rules and queues.uses_prefix_cache(request):
+            running.snapshot_points = snapshot_points(request, hit, cache.state_rules)
+        return running
 
     def _room(self) -> int:
         """The blocks that a newcomer may count on."""
@@ -97,39 +97,15 @@ class Admission:
                 tokens = len(running.request.tokens)
                 if tokens > running.tables.capacity + 1:
                     room -= running.tables.blocks_to_come(tokens, self._chunk)
+        if cache.state_rules:
+            states = (running.tables.state for running in all_running)
+            room -= sum(state.blocks_to_come for state in states if state)
         return room
 
     def _has_long_prefill(self) -> bool:
         return any(running.is_long_prefill for running in self._queues.running.values())
 
-    def _find_pending_prefix(
-        self, request: Request, uncached: range, is_short: bool
-    ) -> PendingPrefix | None:
-        """A running request that is about to cache enough of the `uncached` blocks to wait for."""
-        enough = 1 if request.submission.has_siblings else _BLOCKS_WORTH_WAITING
-        if len(uncached) < enough:
-            return None
-        index, size = uncached[enough - 1], self._block_size
-        for running in self._queues.running.values():
-            if is_short and running.is_long:
-                continue  # Its turn may be minutes away.
-            other = running.request
-            if not self._queues.uses_prefix_cache(other):
-                continue
-            will_compute = running.computed < (index + 1) * size <= len(other.tokens)
-            if will_compute and other.hashes[index] == request.hashes[index]:
-                most = min(uncached.stop, len(other.tokens) // size)
-                return PendingPrefix(running, _common_blocks(request, other, most) * size)
-        return None
-
 
 def _are_alike(one: Request, other: Request) -> bool:
     """Whether they are choices of one prompt, for which a lookup would find the same."""
     return one.hashes is other.hashes and one.reusable_tokens == other.reusable_tokens
-
-
-def _common_blocks(one: Request, other: Request, most: int) -> int:
-    """How many leading blocks two requests share. Once their hashes differ, all later ones do."""
-    return bisect.bisect_left(
-        range(most), True, key=lambda index: one.hashes[index] != other.hashes[index]
-    )

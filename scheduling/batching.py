@@ -12,6 +12,7 @@ from scheduling.micro_batches import due, longest_waiting, next_out
 from scheduling.queues import RequestQueues
 from scheduling.recovery.blame import is_suspect
 from scheduling.request_state import Request, RunningRequest
+from scheduling.snapshots import cut_chunk
 from scheduling.step_builder import Step
 from scheduling.timing import STEP_SECONDS, StepClock
 
@@ -176,7 +177,7 @@ class Batcher:
         return True
 
     def _add_chunk(self, step: Step, running: RunningRequest, budget: int) -> bool:
-        """Add as much of a prompt as fits. True if that was all of it."""
+        """Add as much of a prompt as fits. True if that was all, or all up to a snapshot."""
         if not step.can_announce(running):
             return False
         plan, clock = step.plan, self._clock
@@ -190,9 +191,14 @@ class Batcher:
         if running.planned + count > running.tables.capacity:
             count = self._take_blocks(running, count)
             step.lacks_blocks = step.lacks_blocks or count == 0
-        if count > 0:
-            step.add_chunk(running, count)
-        return running.unplanned == 0
+        if count <= 0:
+            return running.unplanned == 0
+        state = running.tables.state
+        taken = cut_chunk(running, state, count) if state else count
+        step.add_chunk(running, taken)
+        return running.unplanned == 0 or (
+            taken < count and running.planned in running.snapshot_points
+        )
 
     def _take_blocks(self, running: RunningRequest, count: int) -> int:
         """Give its window groups blocks for up to `count` more tokens, and say for how many.

@@ -16,6 +16,7 @@ from scheduling.queues import RequestQueues
 from scheduling.recovery.blame import CANARY, BackendStatus, FaultPolicy, Verdict
 from scheduling.request_state import Request, RunningRequest
 from scheduling.runs import MAX_STEPS, can_become_run, make_run
+from scheduling.snapshots import plan_snapshots
 from scheduling.step_builder import Step
 from scheduling.timing import StepClock
 
@@ -53,8 +54,11 @@ class Planner:
             steps = self._settings.num_scheduler_steps or min(fitting, MAX_STEPS)
             if steps > 1:
                 make_run(step, steps, self.queues)
+        if self.queues.cache.state_rules:
+            plan_snapshots(step)
         plan.to_host, plan.from_host = self.queues.pool.host.take_copies()
         first = self.clock.predict(tokens, step.pairs, step.scored, plan.copies)
+        first += self.clock.cost.per_state_copy * step.state_copies
         step.seconds = first + (plan.steps - 1) * self.clock.predict(tokens, step.pairs)
         self._sequence += 1
         self.in_flight.append(step)

@@ -42,7 +42,7 @@ class RequestQueues:
 
     def remove(self, request_id: int) -> None:
         if running := self.running.get(request_id):
-            running.tables.release_all()
+            self._release(running)
             self._stop(running)
         self.waiting.pop(request_id, None)
 
@@ -55,6 +55,7 @@ class RequestQueues:
             request.prompt_report = PromptReport(found, now - request.arrived, [])
         slot = self._free_slots.pop()
         running = RunningRequest(request, slot, tables, computed, planned=found, resumed_at=found)
+        running.sealed_end = hit.sealed * self._block_size
         request.running = self.running[request.submission.id] = running
         request.needed_blocks = 0
         del self.waiting[request.submission.id]
@@ -64,22 +65,42 @@ class RequestQueues:
         """Get it blocks for one more token, preempting the newest. False if it has to wait."""
         tables, tokens = running.tables, running.planned + 1
         missing = tables.blocks_missing(tokens)
-        while self.pool.available < missing:
+        while self.pool.available < missing or self._lacks_room_for_snapshot(missing):
             if tables.has_blocks_behind(running.planned // self._block_size):
                 return False  # Its own steps in flight are about to free some.
+            if tables.state and tables.state.is_replacing_snapshot:
+                return False
             self.preempt_newest()
             if not running.is_live:
                 return False
         tables.extend(tokens)
         return True
 
+    def _lacks_room_for_snapshot(self, taken: int) -> bool:
+        """Whether answers that take so many more blocks would leave no request able to take one.
+
+        Snapshots would then stop, and a fault would have ever more to repeat.
+        """
+        rules = self.cache.state_rules
+        if not rules or self.pool.available - taken >= rules.blocks or len(self.running) == 1:
+            return False
+        states = (running.tables.state for running in self.running.values())
+        return not any(state and state.is_replacing_snapshot for state in states)
+
     def preempt_newest(self) -> None:
         self.preempt(next(reversed(self.running.values())))
 
     def preempt(self, running: RunningRequest) -> None:
         """Take its blocks, and put it at the head of the waiting queue."""
-        running.tables.release_all()
+        self._release(running)
         self._requeue(running)
+
+    def _release(self, running: RunningRequest) -> None:
+        """Its last snapshot stays cached, for its own return or a conversation's next turn."""
+        request, state = running.request, running.tables.state
+        if state and self.uses_prefix_cache(request):
+            state.publish(range(running.computed + 1), request.hashes)
+        running.tables.release_all()
 
     def _requeue(self, running: RunningRequest) -> None:
         self._stop(running)
@@ -101,17 +122,32 @@ class RequestQueues:
         request = running.request
         if self.uses_prefix_cache(request):
             running.tables.publish(sealed_before, request.hashes.between(sealed_before, sealed))
+        if state := running.tables.state:
+            computed = sealed * self._block_size
+            if self.uses_prefix_cache(request) and running.computed < len(
+                request.submission.prompt
+            ):
+                in_prompt = min(computed + 1, len(request.submission.prompt))
+                state.publish(range(running.computed + 1, in_prompt), request.hashes)
+            state.release_replaced(computed)
         if self.cache.frees_blocks:
             # A fault rewinds it to the end of its sealed blocks, so windows are counted from there.
             running.tables.release_behind(sealed)
 
     def sealed_blocks(self) -> Iterator[int]:
         """The full, committed blocks that anyone may read again. Some come twice."""
-        held = (
-            running.tables.sealed_blocks(running.computed // self._block_size)
-            for running in self.running.values()
-        )
+        held = []
+        for running in self.running.values():
+            held.append(running.tables.sealed_blocks(self._sealed_end(running) // self._block_size))
+            if running.tables.state:
+                held.append(running.tables.state.sealed_blocks(running.computed))
         return chain(self.pool.cached, *held)
+
+    def _sealed_end(self, running: RunningRequest) -> int:
+        sealed_end = running.computed - running.computed % self._block_size
+        if running.computed < running.resumed_at:
+            return sealed_end  # The blocks from the host have yet to arrive.
+        return max(sealed_end, running.sealed_end)
 
     def rewind(self, kv_intact: bool) -> None:
         """Fall back to what new workers can trust: the sealed blocks, or nothing."""
@@ -124,13 +160,21 @@ class RequestQueues:
             elif running.computed < running.resumed_at:
                 # It was waiting for blocks from the host, and must be looked up again without them.
                 self.preempt(running)
-        for running in self.running.values():
-            running.computed -= running.computed % self._block_size
-            running.planned = running.computed
-            running.last_step = -1
-            running.is_announced = False
-            running.tables.forget_announcements()
-            running.is_long = None
+            else:
+                self._rewind_request(running)
+
+    def _rewind_request(self, running: RunningRequest) -> None:
+        position = running.sealed_end = self._sealed_end(running)
+        if running.tables.state:
+            position = running.tables.state.rewind(running.computed)
+        running.computed = running.planned = position
+        running.last_step = -1
+        running.is_announced = False
+        running.tables.forget_announcements()
+        running.is_long = None
+        if not running.tables.can_resume_at(position // self._block_size):
+            # The window at its snapshot has been released, though the prefix cache may have it.
+            self.preempt(running)
 
     def _prompt_hashes(self, submission: Submission) -> BlockHashes:
         """The choices of one prompt arrive one after another, and it is hashed once for all."""

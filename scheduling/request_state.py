@@ -1,7 +1,7 @@
 """A request as the scheduler knows it, and what it holds while it runs."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from contracts.requests import PromptReport, Submission
@@ -78,6 +78,11 @@ class RunningRequest:
     # Where the prefix cache let it start. While `computed` is less, the blocks in between are on
     # their way from the host tier.
     resumed_at: int
+    # Its KV before this position was sealed when it started, or at the last fault. While `computed`
+    # is less, its recurrent state is catching up from a snapshot.
+    sealed_end: int = 0
+    # The positions in its prompt, in order, at which it leaves snapshots for other requests.
+    snapshot_points: list[int] = field(default_factory=list)
     is_live: bool = True  # False once it has given up its slot and blocks
     is_announced: bool = False  # whether the workers know that it has the slot
     last_step: int = -1  # the sequence number of the latest plan that it is in

@@ -26,6 +26,7 @@ class Step:
     requests: list[RunningRequest] = field(default_factory=list)  # one for each chunk
     pairs: float = 0.0  # its attention work, as `StepCost.pairs` counts it
     scored: int = 0  # prompt tokens whose log-probabilities it computes
+    state_copies: int = 0  # to and from snapshots
     seconds: float = 0.0  # predicted
     sparse: SparseChunk | None = None
     lacks_blocks: bool = False  # whether a prompt was left out because the pool is full
@@ -37,8 +38,17 @@ class Step:
         """Tell the workers what they need to know of a request to compute it up to `end`."""
         if not running.is_announced:
             self.plan.new_requests.append(_new_request(running))
+            self._announce_state(running)
             running.is_announced = True
         running.tables.announce(running.slot, end, self.plan.new_blocks)
+
+    def _announce_state(self, running: RunningRequest) -> None:
+        """Its live state starts as a copy of its snapshot, or from zeros at position 0."""
+        running.tables.announce_state(running.slot, self.plan.new_blocks)
+        state = running.tables.state
+        if state and state.snapshots:
+            self.plan.restores.extend((running.slot, *state.snapshots[0].blocks))
+            self.state_copies += 1
 
     def add_decodes(self, decodes: list[RunningRequest]) -> None:
         """Start an empty step with one token of each request. They must have been announced."""
@@ -87,4 +97,6 @@ def _new_request(running: RunningRequest) -> NewRequest:
     sampling = submission.sampling
     tokens = running.request.tokens[:] if sampling.penalties or sampling.is_masked else array("i")
     early_stops = submission.stop_tokens if sampling.min_tokens else frozenset()
-    return NewRequest(running.slot, sampling, len(submission.prompt), tokens, early_stops)
+    return NewRequest(
+        running.slot, sampling, len(submission.prompt), tokens, early_stops, running.sealed_end
+    )

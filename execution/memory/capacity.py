@@ -7,7 +7,7 @@ from contracts.errors import StartupError
 from contracts.hardware import GIB
 from execution.memory.footprint import Footprint, working_bytes
 from execution.rank_setup import RankSetup
-from kv.layout import cache_groups, longest_context
+from kv.layout import longest_context, reserved_state_blocks
 
 _MARGIN_BYTES = 256 * 2**20
 _SMALLER = (
@@ -18,18 +18,29 @@ _SMALLER = (
 def plan_capacity(ranks: Sequence[RankSetup], footprints: Sequence[Footprint]) -> Capacity:
     settings, wanted = ranks[0].settings, ranks[0].context
     blocks = min(map(_blocks_that_fit, ranks, footprints))
-    groups = cache_groups(ranks[0].model.cache_kinds)
+    groups = ranks[0].cache_groups
     held = longest_context(groups, blocks, settings.block_size, ranks[0].step_tokens, wanted)
+    if held == 0 and (reserved := reserved_state_blocks(groups)):
+        raise StartupError(
+            f"The KV pool has {blocks} blocks, but one request needs {reserved} for its recurrent "
+            f"state and snapshots alone. {_way_to_more_blocks(ranks[0])}"
+        )
     if held < wanted and settings.max_model_len and not settings.num_gpu_blocks_override:
-        more = _SMALLER if ranks[0].device.is_gpu else "Or raise cpu_kv_cache_gib."
-        if settings.kv_cache_memory_bytes:
-            more = "Or raise kv_cache_memory_bytes."
+        more = _way_to_more_blocks(ranks[0]).replace("Raise", "Or raise")
         raise StartupError(
             f"max_model_len is {wanted}, but the KV pool can hold at most {held} tokens. "
             f"Lower max_model_len. {more}"
         )
     largest_block = max(rank.pool_layout.block_bytes for rank in ranks)
     return Capacity(blocks, held, int(settings.swap_space * GIB) // largest_block, groups)
+
+
+def _way_to_more_blocks(rank: RankSetup) -> str:
+    if rank.settings.num_gpu_blocks_override:
+        return "Raise num_gpu_blocks_override."
+    if rank.settings.kv_cache_memory_bytes:
+        return "Raise kv_cache_memory_bytes."
+    return _SMALLER if rank.device.is_gpu else "Raise cpu_kv_cache_gib."
 
 
 def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:

@@ -29,6 +29,10 @@ class SealedPool:
         numbers = upload(blocks.astype(np.int64), self.pages.device)
         self._checksums[numbers] = self._ops.checksums(self.words, numbers)
 
+    def copy_and_seal(self, pairs: Tensor) -> None:
+        """Copy blocks within the pool, given as [pairs, (source, target)] on the device."""
+        self._ops.copy_blocks(self.words, self._checksums, pairs)
+
     def clear_scratch(self) -> None:
         """Freed window pages read as the scratch block, in which a fault may have left NaN."""
         self.words[:, SCRATCH_BLOCK] = 0

@@ -1,6 +1,7 @@
 """From settings and devices to each rank's setup. It is pure, and free of torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from contracts.errors import StartupError
 from contracts.hardware import Device
@@ -8,6 +9,7 @@ from contracts.settings import Settings
 from execution.memory.capacity import plan_capacity
 from execution.memory.footprint import Footprint
 from execution.rank_setup import RankSetup
+from kv.layout import paged_kinds
 from modeling.parallel.sharding import plan_shards
 from modeling.spec import ModelSpec
 
@@ -18,6 +20,11 @@ def plan_ranks(settings: Settings, model: ModelSpec, devices: Sequence[Device]) 
         raise StartupError(
             f"max_model_len is {settings.max_model_len}, but the model's context is "
             f"{model.context} tokens. Lower it, or add RoPE scaling with hf_overrides."
+        )
+    if not paged_kinds(model.cache_kinds):
+        raise StartupError(
+            f"This {model.architecture} has only recurrent layers. Stillup needs at least one "
+            "attention layer, whose KV gives the pool's blocks their size."
         )
     tp_size = settings.tensor_parallel_size
     stage_bytes = [
@@ -30,6 +37,8 @@ def plan_ranks(settings: Settings, model: ModelSpec, devices: Sequence[Device]) 
         RankSetup(settings, model, shard, device, dtype)
         for shard, device in zip(shards, devices, strict=True)
     ]
+    state_blocks = max(rank.own_state_blocks for rank in ranks)
+    ranks = [replace(rank, state_blocks=state_blocks) for rank in ranks]
     for rank in ranks:
         _ = rank.backends  # This refuses a named backend that doesn't suit the device.
     plan_capacity(ranks, [Footprint()] * len(ranks))

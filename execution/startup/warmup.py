@@ -22,6 +22,7 @@ from execution.sampling.scores import SCORED_ROWS
 from kv.blocks import SCRATCH_BLOCK
 
 _SLOW_LINK = 4e9  # bytes a second to the host, as on a card with few PCIe lanes
+_SLOW_GPU_COPY, _SLOW_CPU_COPY = 2e11, 5e8  # bytes a second within the pool, checksums included
 _FILTERED = Sampling(temperature=1.0, top_p=0.9, top_k=20)
 _LAVISH = replace(_FILTERED, penalties=Penalties(1, 1, 2), bias=((0, 1.0),), logprobs=20)
 
@@ -88,6 +89,8 @@ def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
     logits = torch.zeros(1, runner.setup.model.vocab_size, device=runner.device)
     runner.ops.mask(logits, logits[0, :1].long(), logits[:, ::32].int())
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
+    if runner.setup.state_blocks:
+        runner.pool.copy_and_seal(torch.full((1, 2), SCRATCH_BLOCK, device=runner.device))
 
 
 def run_largest_step(runner: Runner) -> None:
@@ -121,7 +124,9 @@ def measure_cost(runner: Runner) -> StepCost:
     scored = min(count, SCORED_ROWS)
     per_scored = max(seconds(0, scored, scored) - seconds(0, scored), 0.0) / scored
     per_copy = setup.pool_layout.block_bytes / _SLOW_LINK
-    return StepCost(fixed, per_token, per_pair, per_copy, per_scored)
+    state_bytes = setup.state_blocks * setup.pool_layout.block_bytes
+    per_state_copy = state_bytes / (_SLOW_GPU_COPY if setup.device.is_gpu else _SLOW_CPU_COPY)
+    return StepCost(fixed, per_token, per_pair, per_copy, per_scored, per_state_copy)
 
 
 def capture_graphs(runner: Runner) -> None:

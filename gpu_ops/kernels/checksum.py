@@ -14,6 +14,12 @@ def checksums(pages: Tensor, blocks: Tensor) -> Tensor:
     return out
 
 
+def copy_blocks(pages: Tensor, sums: Tensor, pairs: Tensor) -> None:
+    count, stride, words = pages.shape
+    tile = min(4096, triton.next_power_of_2(words))
+    _copy_blocks[(len(pairs), count)](pages, pairs, sums, stride, words, tile, num_warps=8)
+
+
 @triton.jit(do_not_specialize=["all_blocks"], do_not_specialize_on_alignment=["blocks"])
 def _checksums(
     pages: tl.tensor,
@@ -25,8 +31,35 @@ def _checksums(
 ) -> None:
     index, page = tl.program_id(0), tl.program_id(1)
     source = pages + (page.to(tl.int64) * all_blocks + tl.load(blocks + index)) * WORDS
+    tl.store(out + index * tl.num_programs(1) + page, _sum_page(source, None, WORDS, TILE))
+
+
+@triton.jit(do_not_specialize=["all_blocks"], do_not_specialize_on_alignment=["pairs"])
+def _copy_blocks(
+    pages: tl.tensor,
+    pairs: tl.tensor,
+    sums: tl.tensor,
+    all_blocks: int,
+    WORDS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    pair, page = pairs + 2 * tl.program_id(0), tl.program_id(1)
+    source, target = tl.load(pair), tl.load(pair + 1)
+    first = pages + page.to(tl.int64) * all_blocks * WORDS
+    total = _sum_page(first + source * WORDS, first + target * WORDS, WORDS, TILE)
+    tl.store(sums + target * tl.num_programs(1) + page, total)
+
+
+@triton.jit
+def _sum_page(
+    source: tl.tensor, target: tl.tensor, WORDS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The checksum of a page, which is copied on the way unless `target` is None."""
     sums = tl.zeros((TILE,), tl.int64)
     for start in range(0, WORDS, TILE):
         at = start + tl.arange(0, TILE)
-        sums += tl.load(source + at, at < WORDS, 0).to(tl.int64) * (2 * at + 1).to(tl.int64)
-    tl.store(out + index * tl.num_programs(1) + page, tl.sum(sums) + 1)
+        words = tl.load(source + at, at < WORDS, 0)
+        if target is not None:
+            tl.store(target + at, words, at < WORDS)
+        sums += words.to(tl.int64) * (2 * at + 1).to(tl.int64)
+    return tl.sum(sums) + 1

@@ -1,4 +1,4 @@
-"""What the block accounting needs to know about a kind of cache."""
+"""What the block accounting needs to know about a kind of cache that keeps pages of tokens."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -86,6 +86,10 @@ class Mixer(Part):
     def token_shapes(self, shard: Shard) -> tuple[TokenShape, ...]:
         """The tensors that it caches for each token, such as K and V. Each takes a page."""
 
+    def state_words(self, shard: Shard) -> int:
+        """The float32 words of a request's recurrent state, if its kind of cache is a state."""
+        return 0
+
     def attention(self, shard: Shard) -> AttentionDescription | None:
         """What it asks of an attention backend, or None if it uses none."""
         return None

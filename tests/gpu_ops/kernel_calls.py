@@ -72,6 +72,8 @@ def cache_writes():
         qkv, torch.zeros(1, 64, 2), slot_mapping, pool, pool, norms, torch.ones(2, 8)
     )
     OPS.checksums(torch.zeros(2, 2, 8192, dtype=torch.int32), slot_mapping.long())
+    numbers = torch.zeros(2, 2, dtype=torch.int64)
+    OPS.copy_blocks(torch.zeros(2, 2, 8192, dtype=torch.int32), numbers, numbers)
 
 
 def sampling():

@@ -96,6 +96,17 @@ def test_checksums_notice_a_bit_a_swap_and_zeros(ops):
     assert after[3].ne(0).all()
 
 
+@pytest.mark.parametrize("ops", [twin, fused], ids=["torch", "triton"])
+def test_copied_blocks_are_sealed_and_no_others_change(ops):
+    before = torch.randint(-(2**31), 2**31, (2, 6, 5000), dtype=torch.int32, device=DEVICE)
+    pages, sums = before.clone(), torch.zeros(6, 2, dtype=torch.int64, device=DEVICE)
+    ops.copy_blocks(pages, sums, torch.tensor([[4, 1], [2, 5], [4, 3]], device=DEVICE))
+    assert torch.equal(pages, before[:, [0, 4, 2, 4, 4, 2]])
+    targets = torch.tensor([1, 3, 5], device=DEVICE)
+    assert torch.equal(sums[targets], twin.checksums(pages, targets))
+    assert not sums[[0, 2, 4]].any()
+
+
 FILTERS = [  # temperature, top-k, top-p, min-p
     (1.0, 0, 1.0, 0.0),
     (0.0, 5, 0.5, 0.0),

@@ -1,4 +1,8 @@
-"""A planner against a pretend group whose KV pool records exactly what was written where."""
+"""A planner against a pretend group whose KV pool records exactly what was written where.
+
+A recurrent state is a hash of every token that was put through it, so it shows any step that was
+applied twice or skipped.
+"""
 
 import zlib
 from array import array
@@ -11,6 +15,7 @@ from contracts.requests import Sampling, Submission
 from contracts.settings import Settings
 from contracts.steps import LAST_SAMPLED, StepCost, StepResult
 from kv.blocks import SCRATCH_BLOCK, BlockPool
+from kv.layout import paged_kinds
 from scheduling.planner import Planner
 from scheduling.timing import StepClock
 
@@ -20,6 +25,10 @@ FULL = (FullCache(),)
 
 def next_token(context, seed):
     return zlib.crc32(array("i", [seed, *context]).tobytes()) % 23
+
+
+def recur(state, tokens):
+    return zlib.crc32(array("i", tokens).tobytes(), state)
 
 
 def expected_answer(submission):
@@ -35,7 +44,8 @@ class Simulation:
         self.settings = Settings(model="none", **settings)
         clock = StepClock(cost or StepCost(1e-3, 1e-6, 1e-12), 1.0)
         self.planner = Planner(self.settings, BlockPool(blocks, host_blocks), clock, groups)
-        self.groups = groups
+        self.groups = paged_kinds(groups)
+        self.state_blocks = groups[-1].blocks if len(self.groups) < len(groups) else 0
         self.pool = {}  # each block's KV: for each token, a hash of its cache group and context
         self.computed_tokens = 0
         self.submissions, self.answers, self.endings = {}, {}, {}
@@ -47,6 +57,7 @@ class Simulation:
         # As on a worker, a table keeps the entries of its slot's last holder.
         self.tables = defaultdict(dict)  # by cache group and slot
         self.right_kv = {}  # what the pool should hold for each of those
+        self.sealed_ends = {}
         self.seeds, self.last_sampled, self.contexts, self.results = {}, {}, {}, []
 
     def submit(self, prompt, count, seed=0, stops=(STOP,), salt=b"", **more):
@@ -105,6 +116,8 @@ class Simulation:
             for block in table.blocks
             if block != SCRATCH_BLOCK
         )
+        for state in filter(None, (running.tables.state for running in queues.running.values())):
+            held.update(chain(state.live, *(snapshot.blocks for snapshot in state.snapshots)))
         assert queues.pool.used == len(held)
         assert all(queues.pool.holders(block) == count for block, count in held.items())
         assert len({running.slot for running in queues.running.values()}) == len(queues.running)
@@ -132,7 +145,11 @@ class Simulation:
         plan = step.plan
         self._copy_blocks(plan)
         self._update_tables(plan)
+        self.sealed = set(self.planner.queues.sealed_blocks()) if self.state_blocks else set()
+        for slot, *blocks in self._rows(plan.restores, 1):
+            self._copy_state(blocks, self._live_state(slot))
         for new_request in plan.new_requests:
+            self.sealed_ends[new_request.slot] = new_request.sealed_end
             slot, chunk = new_request.slot, plan.slots.index(new_request.slot)
             self.seeds[slot], self.contexts[slot] = new_request.sampling.seed, []
             self.right_kv |= {(group, slot): [] for group in range(len(self.groups))}
@@ -153,6 +170,7 @@ class Simulation:
         # A real step writes all its KV in a layer before it reads any.
         for slot, start in zip(plan.slots, plan.starts, strict=True):
             self._read(slot, start)
+        self._take_snapshots(plan, 0)
         assert plan.steps == 1 or len(sampled) == plan.decodes == len(plan.tokens)
         for number in range(1, plan.steps):
             for slot, start in zip(plan.slots, plan.starts, strict=True):
@@ -161,6 +179,7 @@ class Simulation:
                 self._read(slot, start + number)
                 self.last_sampled[slot] = next_token(self.contexts[slot], self.seeds[slot])
                 sampled.append(self.last_sampled[slot])
+            self._take_snapshots(plan, number)
         scores = [[None] * len(scoring.following) for scoring in plan.scorings]
         seconds = 1e-3 * plan.steps
         return StepResult(plan.epoch, plan.sequence, sampled, seconds, prompt_scores=scores)
@@ -187,12 +206,45 @@ class Simulation:
             self.tables[group, slot][index] = block
 
     def _write(self, slot, start):
-        size, pool = self.settings.block_size, self.planner.queues.pool
+        size, first = self.settings.block_size, max(start, self.sealed_ends[slot])
         for group in range(len(self.groups)):
-            for position, kv in enumerate(self.right_kv[group, slot][start:], start):
+            for position, kv in enumerate(self.right_kv[group, slot][first:], first):
                 block = self.tables[group, slot][position // size]
-                assert pool.holders(block) == 1 and block not in pool.cached, "a shared write"
+                self._check_writable(block)
                 self.pool.setdefault(block, [None] * size)[position % size] = kv
+        if self.state_blocks:
+            self._advance_state(slot, start)
+
+    def _check_writable(self, block):
+        pool = self.planner.queues.pool
+        assert pool.holders(block) == 1 and block not in pool.cached, "a shared write"
+        assert block not in self.sealed, "a write to a sealed block"
+
+    def _advance_state(self, slot, start):
+        context, size = self.contexts[slot], self.settings.block_size
+        for part, block in enumerate(self._live_state(slot)):
+            self._check_writable(block)
+            state = recur(self.pool[block][0] if start else part, context[start:])
+            assert state == recur(part, context), "a step was applied twice, or skipped"
+            self.pool[block] = [state] * size
+
+    def _take_snapshots(self, plan, number):
+        for after, slot, *blocks in self._rows(plan.snapshots, 2):
+            assert 0 <= after < plan.steps
+            if after == number:
+                self._copy_state(self._live_state(slot), blocks)
+
+    def _copy_state(self, sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            self._check_writable(target)
+            self.pool[target] = self.pool[source][:]
+
+    def _live_state(self, slot):
+        return [self.tables[len(self.groups), slot][part] for part in range(self.state_blocks)]
+
+    def _rows(self, numbers, leading):
+        width = leading + self.state_blocks
+        return [numbers[first : first + width] for first in range(0, len(numbers), width)]
 
     def _read(self, slot, start):
         """Each entry of its tables has its own KV or, behind a window, is the scratch block."""

@@ -1,6 +1,7 @@
 """Random arrivals, cancellations, memory pressure and faults. Each seed is one schedule.
 
-The models have full attention, windows, or both. The simulation checks every read and write.
+The models have full attention, windows or both, and some have recurrent state too. The simulation
+checks every read and write.
 """
 
 import random
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from contracts.cache_kinds import FullCache, WindowCache
+from contracts.cache_kinds import FullCache, StateCache, WindowCache
 from contracts.faults import FaultKind
 from kv.layout import blocks_needed
 from tests.scheduling.simulation import Simulation
@@ -22,9 +23,9 @@ BACKENDS = ["fixed", "changeable", "changing"]
 
 def random_groups(rng):
     full, window, other = FullCache(), *(WindowCache(rng.randint(2, 14)) for _ in range(2))
-    return rng.choice(
-        [(full,), (full,), (window,), (full, window), (full, window, window), (window, other)]
-    )
+    state = StateCache(blocks=rng.randint(1, 4), snapshot_interval=rng.choice([1, 4, 7]))
+    paged = [(full,), (full,), (window,), (full, window), (full, window, window), (window, other)]
+    return rng.choice([*paged, (full, state), (full, state), (full, state), (full, window, state)])
 
 
 def random_simulation(rng):

@@ -17,7 +17,6 @@ from execution.startup import warmup
 from execution.startup.assignment import plan_ranks
 from execution.startup.devices import describe_device
 from kv.blocks import BlockPool
-from kv.layout import cache_groups
 from modeling.checkpoint.files import read_model_spec
 from modeling.parallel.collectives import Collectives
 from scheduling.planner import Planner
@@ -46,8 +45,7 @@ class LocalEngine:
             runner.swapper = Swapper(runner.pool, host.tensors["blocks"])
         warmup.capture_graphs(runner)
         clock = StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0)
-        groups = cache_groups(setup.model.cache_kinds)
-        self.planner = Planner(settings, BlockPool(blocks, host_blocks), clock, groups)
+        self.planner = Planner(settings, BlockPool(blocks, host_blocks), clock, setup.cache_groups)
 
     def submit(self, number, prompt, count, sampling=None, **more):
         prompt = array("i", prompt)

@@ -13,7 +13,6 @@ from execution.rank import Rank
 from execution.startup.assignment import plan_ranks
 from execution.startup.devices import describe_device
 from kv.blocks import BlockPool
-from kv.layout import cache_groups
 from modeling.checkpoint.files import read_model_spec
 from modeling.parallel.collectives import Rendezvous, open_rendezvous
 from scheduling.lookahead import has_room
@@ -62,12 +61,13 @@ def local_group(model, tp_size, stages, blocks=BLOCKS, **more):
     settings = parse_settings({"model": str(model), "max_num_batched_tokens": 32} | sizes | more)
     devices = [describe_device("cpu")] * settings.ranks
     spec, clock = read_model_spec(settings), StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0)
-    planner = Planner(settings, BlockPool(blocks), clock, cache_groups(spec.cache_kinds))
+    ranks = plan_ranks(settings, spec, devices)
+    planner = Planner(settings, BlockPool(blocks), clock, ranks[0].cache_groups)
 
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     rendezvous, pipes, processes = open_rendezvous(LOOPBACK), [], []
-    for setup in plan_ranks(settings, spec, devices):
+    for setup in ranks:
         ours, theirs = context.Pipe()
         pipes.append(ours)
         processes.append(context.Process(target=run_rank, args=(setup, rendezvous.port, theirs)))
