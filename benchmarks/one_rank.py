@@ -89,7 +89,7 @@ class OneRank:
         total = 0
         for name, nbytes in sizes.items():
             if ".experts." in name:
-                routing = setup.model.layers[-1].feed_forward.routing
+                routing = setup.model.layers[-1].feed_forwards[-1].routing
                 nbytes *= routing.top_k / routing.experts
             total += nbytes
         return total + context * setup.pool_layout.block_bytes / setup.settings.block_size

@@ -1,6 +1,6 @@
 """The operations of a step in plain torch. Each fused kernel must agree with its twin here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,19 @@ class Norm(NamedTuple):
     eps: float
 
 
+class LatentForm(NamedTuple):
+    """How one layer of latent attention relates its heads to the latent in the cache."""
+
+    norm: Norm  # of the latent
+    key_weights: Tensor  # [heads, plain size, latent size]: a head's unrotated key from a latent
+    value_weights: Tensor  # [heads, value size, latent size]
+    interleaved: bool  # as in `rotate_and_store`
+    query_scale: float
+    kv_scale: Tensor | None  # [1]. An FP8 pool holds its entries divided by this.
+
+
+# One term of a sum, and the norm that is applied to it first, if any.
+Term = tuple[Tensor, Norm | None]
 # It takes the arguments of `TorchOps.project`.
 ProjectKernel = Callable[[Tensor, Linear, Norm | None, bool, Tensor | None], Tensor]
 
@@ -45,6 +58,17 @@ class TorchOps:
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.gain
+
+    def add_normalized(
+        self, x: Tensor, terms: Sequence[Term], norm: Norm, scalar: Tensor | None = None
+    ) -> Tensor:
+        """`(x + norm(sum of one or two terms)) * scalar`, in place."""
+        first, *others = (self.normalize(term, own) if own else term for term, own in terms)
+        x += self.normalize(sum(others, first), norm)
+        return x if scalar is None else x.mul_(scalar)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
@@ -120,6 +144,7 @@ class TorchOps:
         kv_scales: Tensor | None = None,
         interleaved: bool = False,  # Neighbours turn together, not i and i + rotary size / 2.
         rotary_size: int | None = None,  # of a head's first dimensions, if not all of them turn
+        value_norm: bool = False,  # V is normalized like K, but with no gain.
     ) -> Tensor:
         """Apply RoPE, write K and V to the pool, and return Q as [tokens, heads, head size].
 
@@ -133,6 +158,8 @@ class TorchOps:
         if qk_norms:
             q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
             qk = torch.cat([self.normalize(q, qk_norms[0]), self.normalize(k, qk_norms[1])], 1)
+            if value_norm:
+                v = F.rms_norm(v.float(), (size,), eps=qk_norms[1].eps)
         cos, sin = rotations[:, None].unbind(-1)
         low, high = _pairs(qk, interleaved, rotary_size or size)
         qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
@@ -142,12 +169,43 @@ class TorchOps:
             largest = torch.finfo(keys.dtype).max
             k = (k / kv_scales[0, :, None]).clamp_(-largest, largest)
             v = (v / kv_scales[1, :, None]).clamp_(-largest, largest)
-        # A row that is not stored writes zeros to the scratch block, which keeps shapes fixed.
-        stored, targets = (slot_mapping >= 0)[:, None, None], slot_mapping.clamp(min=0)
-        for pool, new in ((keys, k), (values, v)):  # as bytes, since not every device indexes FP8
-            as_bytes = new.to(pool.dtype).view(torch.uint8)
-            pool.flatten(0, 1).view(torch.uint8)[targets] = as_bytes * stored
+        _store(slot_mapping, (keys, k), (values, v))
         return q.to(qkv.dtype)
+
+    def absorb_and_store(
+        self,
+        queries: Tensor,  # [tokens, heads, plain size + rotary size]
+        compressed: Tensor,  # [tokens, latent size + rotary size]; its rows may be strided
+        rotations: Tensor,
+        slot_mapping: Tensor,
+        pool: Tensor,  # [blocks, block size, 1, latent size + rotary size]
+        latent: LatentForm,
+    ) -> Tensor:
+        """Latent attention's `rotate_and_store`. It stores the normalized latent and the rotated
+        key as one key, and returns [tokens, heads, that key's size] queries that score against it.
+        """
+        plain_size, latent_size = latent.key_weights.shape[1:]
+        cos, sin = rotations[:, None].unbind(-1)
+
+        def rotated(heads: Tensor) -> Tensor:
+            low, high = _pairs(heads, latent.interleaved, heads.shape[-1])
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+        normed = self.normalize(compressed[:, :latent_size].contiguous(), latent.norm)
+        key = torch.cat([normed[:, None], rotated(compressed[:, None, latent_size:])], -1)
+        absorbed = torch.einsum("thp,hpl->thl", queries[..., :plain_size], latent.key_weights)
+        q = torch.cat([absorbed, rotated(queries[..., plain_size:])], -1).mul_(latent.query_scale)
+        if latent.kv_scale is not None:
+            q *= latent.kv_scale
+            largest = torch.finfo(pool.dtype).max
+            key = (key / latent.kv_scale).clamp_(-largest, largest)
+        _store(slot_mapping, (pool, key))
+        return q.to(queries.dtype)
+
+    def expand_values(self, attended: Tensor, latent: LatentForm) -> Tensor:
+        """Each head's mean of the latents, [tokens, heads, latent size], to its mean value."""
+        out = torch.einsum("thl,hvl->thv", attended, latent.value_weights).contiguous()
+        return out if latent.kv_scale is None else out.mul_(latent.kv_scale)
 
     def penalize(self, logits: Tensor, rows: Tensor, seen: Tensor, penalties: Tensor) -> None:
         """`rows` pairs a row of `logits` with one of `seen`: 2 * count in the answer + in prompt.
@@ -203,6 +261,14 @@ class TorchOps:
         for some in pairs.split(count):
             pages.index_copy_(1, some[:, 1], pages.index_select(1, some[:, 0]))
         sums[pairs[:, 1]] = self.checksums(pages, pairs[:, 1].contiguous())
+
+
+def _store(slot_mapping: Tensor, *pools_and_rows: tuple[Tensor, Tensor]) -> None:
+    """A row that is not stored writes zeros to the scratch block, which keeps shapes fixed."""
+    stored, targets = (slot_mapping >= 0)[:, None, None], slot_mapping.clamp(min=0)
+    for pool, new in pools_and_rows:  # as bytes, since not every device indexes FP8
+        as_bytes = new.to(pool.dtype).view(torch.uint8)
+        pool.flatten(0, 1).view(torch.uint8)[targets] = as_bytes * stored
 
 
 def _pairs(heads: Tensor, interleaved: bool, rotary_size: int) -> tuple[Tensor, Tensor]:

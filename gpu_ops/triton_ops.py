@@ -11,6 +11,7 @@ from gpu_ops.kernels import (
     elementwise,
     filter_and_draw,
     kv_write,
+    latent,
     matvec,
     quantized_matmul,
     shaping,
@@ -32,8 +33,12 @@ class TritonOps(CudaOps):
     few_tokens = 1
 
     normalize = staticmethod(elementwise.normalize)
+    add_normalized = staticmethod(elementwise.add_normalized)
+    soft_cap = staticmethod(elementwise.soft_cap)
     gate = staticmethod(elementwise.gate)
     rotate_and_store = staticmethod(kv_write.rotate_and_store)
+    absorb_and_store = staticmethod(latent.absorb_and_store)
+    expand_values = staticmethod(latent.expand_values)
     penalize = staticmethod(shaping.penalize)
     mask = staticmethod(shaping.mask)
     logit_floors = staticmethod(filter_and_draw.logit_floors)

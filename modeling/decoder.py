@@ -51,12 +51,13 @@ class Decoder:
 
     @property
     def fits_graphs(self) -> bool:
-        return all(layer.feed_forward.fits_graphs for layer in self._layers)
+        return all(part.fits_graphs for layer in self._layers for part in layer.feed_forwards)
 
     @property
     def warm_up_rows(self) -> set[int]:
         """Step sizes at which some layer turns to other kernels."""
-        return {rows for layer in self._layers for rows in layer.feed_forward.warm_up_rows}
+        parts = [part for layer in self._layers for part in layer.feed_forwards]
+        return {rows for part in parts for rows in part.warm_up_rows}
 
     @contextmanager
     def shortened(self) -> Iterator[None]:
@@ -77,4 +78,6 @@ def _load_layer(
         mixer=layer.mixer.load(rank, group, place, next_weight=layer.feed_forward.first_weight),
         feed_forward=layer.feed_forward.load(rank),
         norms={name: norm.load(rank) for name, norm in layer.norms.items()},
+        beside=layer.beside.load(rank) if layer.beside else None,
+        scalar=layer.scalar.load(rank) if layer.scalar else None,
     )

@@ -11,7 +11,7 @@ from contracts.shard import Shard
 from contracts.weight_schemes import Quantization
 from modeling.layers.embedding import Embedding, OutputHead
 from modeling.layers.interface import FeedForward, Mixer, Part
-from modeling.layers.norm import RmsNorm
+from modeling.layers.norm import LayerScalar, RmsNorm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,10 +24,17 @@ class Layer:
     mixer: Mixer
     feed_forward: FeedForward
     norms: Mapping[str, RmsNorm]  # by the names that the family's forward pass uses
+    beside: FeedForward | None = None  # a second feed-forward part, such as Gemma 4's experts
+    scalar: LayerScalar | None = None
+
+    @property
+    def feed_forwards(self) -> list[FeedForward]:
+        return [self.feed_forward, self.beside] if self.beside else [self.feed_forward]
 
     @property
     def parts(self) -> list[Part]:
-        return [*self.norms.values(), self.mixer, self.feed_forward]
+        parts = [*self.norms.values(), self.mixer, *self.feed_forwards]
+        return [*parts, self.scalar] if self.scalar else parts
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ def estimate_footprint(rank: RankSetup) -> Footprint:
     """For planning. A real start measures it."""
     model, settings = rank.model, rank.settings
     layers = model.layers_of(rank.shard)
-    token = max(layer.feed_forward.activation_size(rank.shard) for layer in layers)
+    token = max(
+        part.activation_size(rank.shard) for layer in layers for part in layer.feed_forwards
+    )
     token += 4 * model.hidden_size
     elements = rank.step_tokens * token + settings.max_num_seqs * model.vocab_size
     # A large step unpacks one quantized matrix at a time. Experts are multiplied as they are.

@@ -1,4 +1,6 @@
-"""RMS normalization, the gated activation and conversion to FP8, each in one pass."""
+"""RMS normalization, the gated activation, the soft cap and conversion to FP8, each in one pass."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from contracts.router_config import SWIGLU_ALPHA, SWIGLU_LIMIT
 from gpu_ops.kernels.chips import await_inputs, overlapping
-from gpu_ops.torch_ops import Norm
+from gpu_ops.torch_ops import Norm, Term
 from gpu_ops.weight_layout import FP8_LARGEST
 
 _GATE_TILE = 2048
@@ -34,6 +36,33 @@ def _by_row(x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) ->
     warps = min(max(tile // 512, 1), 16)
     _normalize[(rows,)](
         x, gain, out, scales, eps, size, tile, num_warps=warps, **overlapping(x.device)
+    )
+
+
+def add_normalized(
+    x: Tensor, terms: Sequence[Term], norm: Norm, scalar: Tensor | None = None
+) -> Tensor:
+    tile = triton.next_power_of_2(x.shape[1])
+    arguments = []
+    for term, own_norm in (*terms, (None, None))[:2]:
+        arguments += [term, *(own_norm or (None, 0.0))]
+    _add_normalized[(len(x),)](
+        x,
+        *arguments,
+        *norm,
+        scalar,
+        x.shape[1],
+        tile,
+        num_warps=min(max(tile // 256, 1), 16),
+        **overlapping(x.device),
+    )
+    return x
+
+
+def soft_cap(logits: Tensor, cap: float) -> None:
+    rows, size = logits.shape
+    _soft_cap[(rows, triton.cdiv(size, _GATE_TILE))](
+        logits, float(cap), size, _GATE_TILE, **overlapping(logits.device)
     )
 
 
@@ -65,12 +94,69 @@ def _normalize(
     await_inputs(OVERLAP)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if gain is not None:
-        row = row * tl.rsqrt(tl.sum(row * row) / SIZE + eps) * gains
+        row = normalized(row, gains, eps, SIZE)
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(row)), 1e-10) / _FP8_LARGEST
         tl.store(scales + tl.program_id(0), scale)
         row *= 1 / scale
     tl.store(out + at, row, inside)
+
+
+@triton.jit
+def _add_normalized(
+    x: tl.tensor,
+    first: tl.tensor,
+    first_gain: tl.tensor,
+    first_eps: float,
+    second: tl.tensor,
+    second_gain: tl.tensor,
+    second_eps: float,
+    gain: tl.tensor,
+    eps: float,
+    scalar: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    inside = columns < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    # The weights come from memory and not the cache, so they are read while the last kernel ends.
+    gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    if first_gain is not None:
+        first_gains = tl.load(first_gain + columns, inside, 0.0).to(tl.float32)
+    if second_gain is not None:
+        second_gains = tl.load(second_gain + columns, inside, 0.0).to(tl.float32)
+    factor = 1.0 if scalar is None else tl.load(scalar).to(tl.float32)
+    await_inputs(OVERLAP)
+    stream = tl.load(x + at, inside, 0.0).to(tl.float32)
+    total = tl.load(first + at, inside, 0.0).to(tl.float32)
+    if second is not None:
+        term = tl.load(second + at, inside, 0.0).to(tl.float32)
+    if first_gain is not None:
+        total = normalized(total, first_gains, first_eps, SIZE)
+    if second_gain is not None:
+        term = normalized(term, second_gains, second_eps, SIZE)
+    if second is not None:
+        total += term
+    tl.store(x + at, (stream + normalized(total, gains, eps, SIZE)) * factor, inside)
+
+
+@triton.jit
+def normalized(row: tl.tensor, gains: tl.tensor, eps: float, SIZE: tl.constexpr) -> tl.tensor:
+    """`row` is float32, and zero past its `SIZE`."""
+    return row * tl.rsqrt(tl.sum(row * row) / SIZE + eps) * gains
+
+
+@triton.jit
+def _soft_cap(
+    logits: tl.tensor, cap: float, SIZE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = logits + tl.program_id(0).to(tl.int64) * SIZE + columns
+    await_inputs(OVERLAP)
+    values = tl.load(at, columns < SIZE, 0.0).to(tl.float32)
+    tl.store(at, cap * (2 * tl.sigmoid(values * (2 / cap)) - 1), columns < SIZE)  # tanh
 
 
 @triton.jit

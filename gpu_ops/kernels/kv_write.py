@@ -19,6 +19,7 @@ def rotate_and_store(
     kv_scales: Tensor | None = None,
     interleaved: bool = False,
     rotary_size: int | None = None,
+    value_norm: bool = False,
 ) -> Tensor:
     kv_heads, size = keys.shape[2:]
     heads = qkv.shape[1] // size - 2 * kv_heads
@@ -35,6 +36,7 @@ def rotate_and_store(
         kv_scales,
         eps,
         MANTISSA=mantissa,
+        VALUE_NORM=value_norm,
         INTERLEAVED=interleaved,
         TURNED=(rotary_size or size) // 2,
         SLOT_STRIDE=slot_mapping.stride(0),
@@ -63,6 +65,7 @@ def _rotate_and_store(
     kv_scales: tl.tensor,
     eps: float,
     MANTISSA: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TURNED: tl.constexpr,  # pairs
     SLOT_STRIDE: tl.constexpr,
@@ -87,9 +90,13 @@ def _rotate_and_store(
     slot = tl.load(slot_mapping + token * SLOT_STRIDE).to(tl.int64)
     turn = rotations + (token * HALF + pairs) * 2
     cos, sin = tl.load(turn, pairs < HALF, 0.0), tl.load(turn + 1, pairs < HALF, 0.0)
-    v_low, v_high = tl.load(v, in_kv), tl.load(v + HALF, in_kv)
-    q_low, q_high = _rotated(q, in_q, cos, sin, q_gain, pairs, eps, HALF, INTERLEAVED, TURNED)
-    k_low, k_high = _rotated(k, in_kv, cos, sin, k_gain, pairs, eps, HALF, INTERLEAVED, TURNED)
+    v_low, v_high = tl.load(v, in_kv, 0.0), tl.load(v + HALF, in_kv, 0.0)
+    if VALUE_NORM:
+        v_low, v_high = v_low.to(tl.float32), v_high.to(tl.float32)
+        v_gain = tl.rsqrt(tl.sum(v_low * v_low + v_high * v_high, 1) / (2 * HALF) + eps)[:, None]
+        v_low, v_high = v_low * v_gain, v_high * v_gain
+    q_low, q_high = rotated(q, in_q, cos, sin, q_gain, pairs, eps, HALF, INTERLEAVED, TURNED)
+    k_low, k_high = rotated(k, in_kv, cos, sin, k_gain, pairs, eps, HALF, INTERLEAVED, TURNED)
     if kv_scales is not None:
         q_scale = tl.load(kv_scales + heads // (HEADS // KV_HEADS), heads < HEADS, 1.0)
         k_scale = tl.load(kv_scales + kv_heads, kv_heads < KV_HEADS, 1.0)
@@ -114,7 +121,7 @@ def _rotate_and_store(
 
 
 @triton.jit
-def _rotated(
+def rotated(
     heads: tl.tensor,  # where each starts
     inside: tl.tensor,
     cos: tl.tensor,

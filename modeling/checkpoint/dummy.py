@@ -1,5 +1,6 @@
 """Random weights for `--load-format dummy`, to measure speed without a checkpoint."""
 
+import re
 import zlib
 
 import torch
@@ -9,6 +10,8 @@ from gpu_ops.weight_layout import to_fp8
 from modeling.checkpoint.quantized.repacking import WEIGHTS_AT_A_TIME
 from modeling.checkpoint.slices import WeightTable
 
+_GAIN = re.compile("norm|scal")
+
 
 def fill_randomly(table: WeightTable, tensors: dict[str, Tensor]) -> None:
     """The values repeat, so a reload restores them."""
@@ -17,8 +20,10 @@ def fill_randomly(table: WeightTable, tensors: dict[str, Tensor]) -> None:
         seed = zlib.crc32(f"{first.name}{first.span.start}{weight.experts or ''}".encode())
         generator = torch.Generator(target.device).manual_seed(seed)
         spread = first.whole[-1] ** -0.5
-        if first.name.endswith("norm.weight"):
-            target.fill_(1)
+        if first.name.endswith("bias"):  # A router's would crowd the tokens into a few experts.
+            target.zero_()
+        elif len(first.whole) == 1 and _GAIN.search(first.name):
+            target.fill_(weight.factor)
         elif weight.scheme is None:
             target.normal_(std=spread, generator=generator)
         elif weight.scheme.codes == "fp8":

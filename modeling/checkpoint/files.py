@@ -28,6 +28,8 @@ _INDEX = "model.safetensors.index.json"
 _ROPE_BLOCKS = ("rope_scaling", "rope_parameters")
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 _WRAPPER_KEYS = ("architectures", "model_type", "text_config", "vision_config")
+# Types that only a publisher's own code knows, and transformers' type of the same model.
+_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
 _OLDER_QUANTIZATION_FILES = {"quantize_config": "gptq", "quant_config": "awq"}
 
 log = logging.getLogger("stillup")
@@ -100,6 +102,7 @@ def read_text_config(settings: Settings) -> dict[str, Any]:
 def read_quantization(settings: Settings) -> Quantization | None:
     config, folder = read_config(settings), model_folder(settings)
     found, source = config.get("quantization_config") or config.get("compression_config"), "config"
+    found = found or (config.get("text_config") or {}).get("quantization_config")  # as in Kimi K2.5
     for name, method in _OLDER_QUANTIZATION_FILES.items():
         if not found and (folder / f"{name}.json").exists():
             found, source = {"quant_method": method} | read_json(folder / f"{name}.json"), name
@@ -132,6 +135,8 @@ def _transformers_config(settings: Settings) -> Any:
     from transformers import AutoConfig
 
     config = read_config(settings)
+    if known_type := _MODEL_TYPES.get(str(config.get("model_type"))):
+        config["model_type"] = known_type
     try:
         return AutoConfig.for_model(**config)
     except Exception as error:  # transformers' validators share no base class

@@ -6,11 +6,17 @@ _SPELLINGS = {
     "model.language_model.": "model.",
     "language_model.lm_head": "lm_head",
 }
-VISION_TENSORS = tuple(
-    f"{parent}{module}."
-    for parent in ("", "model.")
-    for module in ("vision_tower", "multi_modal_projector")
+# The towers for images and sound, and what joins them to the text model.
+_TOWERS = (
+    "vision_tower",
+    "vision_embedder",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+    "multi_modal_projector",
+    "mm_projector",
 )
+VISION_TENSORS = tuple(f"{parent}{module}." for parent in ("", "model.") for module in _TOWERS)
 
 
 def plain_name(stored: str) -> str:

@@ -11,7 +11,14 @@ from attention.description import AttentionDescription
 from contracts.cache_kinds import CacheKind, FullCache, WindowCache
 from contracts.hardware import Device
 from contracts.shard import Shard
-from modeling.checkpoint.slices import WeightTable, column_parallel, row_parallel, whole_tensor
+from modeling.checkpoint.slices import (
+    Slice,
+    Weight,
+    WeightTable,
+    column_parallel,
+    row_parallel,
+    whole_tensor,
+)
 from modeling.layers.interface import ForwardBatch, Mixer, Normed, TokenShape
 from modeling.layers.residual import Branch
 from modeling.layers.rope import Rope
@@ -40,6 +47,11 @@ class Attention(Mixer):
     out_bias: bool = False
     qk_norm_eps: float | None = None  # If set, each head's query and key are normalized.
     qk_norm_offset: float = 0.0  # as in `RmsNorm`
+    sinks: bool = False  # Each head has a learned logit that only joins its softmax's denominator.
+    value_norm: bool = False  # With `qk_norm_eps`, each value is normalized too, with no gain.
+    # The checkpoint has no v_proj, and values start as the keys do. K's rows are then loaded twice,
+    # which adds 0.4% to what Gemma 4 reads in a step, and spares every kernel a case.
+    values_from_k_proj: bool = False
 
     @property
     def cache(self) -> CacheKind:
@@ -61,12 +73,15 @@ class Attention(Mixer):
         queries = self.num_heads * size, range(heads.start * size, heads.stop * size)
         keys = self.num_kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size)
         qkv = [(f"{module}.q_proj", *queries), (f"{module}.k_proj", *keys)]
-        qkv.append((f"{module}.v_proj", *keys))
+        qkv.append((f"{module}.{'k_proj' if self.values_from_k_proj else 'v_proj'}", *keys))
         table = column_parallel(f"{module}.qkv", qkv, self.hidden_size, self.qkv_bias)
         table |= row_parallel(f"{module}.o_proj", self.hidden_size, *queries, self.out_bias, shard)
         if self.qk_norm_eps is not None:
             for name in (f"{module}.q_norm", f"{module}.k_norm"):
                 table[name] = whole_tensor(f"{name}.weight", size, offset=self.qk_norm_offset)
+        if self.sinks:
+            own = Slice(f"{module}.sinks", (self.num_heads,), heads)
+            table[f"{module}.sinks"] = Weight([own], dtype="float32")
         return table
 
     def rope_tables(self) -> tuple[np.ndarray, np.ndarray]:
@@ -81,8 +96,8 @@ class Attention(Mixer):
         return self.rope.frequencies(self.head_size), magnitudes
 
     def attention(self, shard: Shard) -> AttentionDescription:
-        heads, kv_heads = len(self.heads(shard)), len(self.kv_heads(shard))
-        return AttentionDescription(heads, kv_heads, self.head_size, self.head_size, self.window)
+        heads, kv_heads, size = len(self.heads(shard)), len(self.kv_heads(shard)), self.head_size
+        return AttentionDescription(heads, kv_heads, size, size, self.window, self.sinks)
 
     def attention_group(
         self, backend: AttentionBackend, shard: Shard, device: Device
@@ -115,6 +130,8 @@ class LoadedAttention:
             self._qk_norms = rank.norm(f"{module}.q_norm", eps), rank.norm(f"{module}.k_norm", eps)
         self._kv_scales = rank.tensors.get(f"{module}.kv_scales")  # [2, KV heads], for an FP8 pool
         self._token_shapes = spec.token_shapes(rank.shard)
+        self._sinks = rank.tensors.get(f"{module}.sinks")
+        self._value_norm = spec.value_norm
         self._interleaved = spec.rope.interleaved
         self._rotary_size = spec.rope.rotary_size(spec.head_size)
         shares = split_heads(spec.num_heads, spec.num_kv_heads, rank.shard.tp_size)
@@ -134,10 +151,11 @@ class LoadedAttention:
             self._kv_scales,
             self._interleaved,
             self._rotary_size,
+            self._value_norm,
         )
 
         def compute(onto: Tensor | None) -> Tensor:
-            attended = self._group.attend(place.index, queries, keys, values)
+            attended = self._group.attend(place.index, queries, keys, values, self._sinks)
             if batch.kept_rows is not None:
                 attended = attended.index_select(0, batch.kept_rows)
             if self._kv_scales is not None:

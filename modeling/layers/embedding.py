@@ -55,6 +55,7 @@ class OutputHead(Part):
     hidden_size: int
     tied: bool  # Its matrix is the embedding's.
     divisor: float = 1.0  # of the logits
+    soft_cap: float | None = None  # The logits become cap * tanh(logits / cap).
 
     def weights(self, shard: Shard) -> WeightTable:
         embedding = Embedding(self.vocab_size, self.hidden_size)
@@ -69,6 +70,8 @@ class OutputHead(Part):
 
         def logits(normed: Normed) -> Tensor:
             own = rank.ops.project(normed.x, linear, normed.norm)
+            if self.soft_cap is not None:
+                rank.ops.soft_cap(own, self.soft_cap)
             joined = rank.collectives.join_columns(own, widths)
             return joined if self.divisor == 1 else joined.div_(self.divisor)
 

@@ -70,7 +70,6 @@ class Mixer(Part):
     """The part of a layer that mixes tokens, and so keeps a cache."""
 
     module: str  # in the checkpoint, such as model.layers.0.self_attn
-    head_size: int
 
     @property
     @abstractmethod
@@ -150,3 +149,9 @@ class LoadedLayer(NamedTuple):
     mixer: Callable[[Normed, ForwardBatch], Branch]
     feed_forward: LoadedFeedForward
     norms: Mapping[str, LoadedNorm]
+    beside: LoadedFeedForward | None = None
+    scalar: Tensor | None = None
+
+    @property
+    def feed_forwards(self) -> list[LoadedFeedForward]:
+        return [self.feed_forward, self.beside] if self.beside else [self.feed_forward]

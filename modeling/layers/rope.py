@@ -18,7 +18,8 @@ class Rope:
     interleaved: bool = False  # Neighbours turn together, rather than i and i + rotary size / 2.
 
     def __post_init__(self) -> None:
-        kind, factor = self.parameters["rope_type"], self.parameters.get("factor")
+        kind = self.parameters["rope_type"]
+        factor = self.parameters.get("factor", 1 if kind == "proportional" else None)
         if kind not in _SCALINGS:
             known = ", ".join(_SCALINGS)
             raise StartupError(f"RoPE scaling {kind} is not supported, only {known}.")
@@ -26,7 +27,9 @@ class Rope:
             raise StartupError(f"RoPE scaling's factor is {factor!r}, not a positive number.")
 
     def rotary_size(self, head_size: int) -> int:
-        """How many of a head's first dimensions turn."""
+        """How many of a head's first dimensions are paired with one another to turn."""
+        if self.parameters["rope_type"] == "proportional":
+            return head_size
         return int(head_size * self.parameters.get("partial_rotary_factor", 1))
 
     def frequencies(self, head_size: int) -> np.ndarray:
@@ -35,6 +38,8 @@ class Rope:
         base = rope["rope_theta"] ** (-np.arange(0, turned, 2) / turned)
         kept = _SCALINGS[rope["rope_type"]](rope, base)
         frequencies = base * (kept + (1 - kept) / rope.get("factor", 1.0))
+        if rope["rope_type"] == "proportional":  # The whole head is paired, and slow pairs stop.
+            frequencies[int(rope.get("partial_rotary_factor", 1) * head_size // 2) :] = 0
         return np.pad(frequencies, (0, (head_size - turned) // 2))
 
     def magnitudes(self, head_size: int) -> np.ndarray:
@@ -43,6 +48,13 @@ class Rope:
         if self.parameters["rope_type"] == "yarn":
             magnitudes[: self.rotary_size(head_size) // 2] = _yarn_magnitude(self.parameters)
         return magnitudes
+
+    def score_gain(self) -> float:
+        """What DeepSeek's YaRN multiplies all of a score by, and not only its rotated part."""
+        rope = self.parameters
+        if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+            return 1.0
+        return (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
     def context(self, max_positions: int) -> int:
         """The most positions that the model has, once scaled."""
@@ -90,5 +102,6 @@ _SCALINGS: dict[str, Callable[[Parameters, np.ndarray], np.ndarray]] = {
     "default": lambda rope, base: np.ones_like(base),
     "linear": lambda rope, base: np.zeros_like(base),
     "llama3": _llama3,
+    "proportional": lambda rope, base: np.zeros_like(base),
     "yarn": _yarn,
 }

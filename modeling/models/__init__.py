@@ -8,9 +8,12 @@ from typing import Any
 from contracts.errors import StartupError
 from modeling.checkpoint.wrappers import VISION_TENSORS
 from modeling.models import (
+    deepseek_v3,
     gemma3,
+    gemma4,
     glm,
     glm4_moe,
+    gpt_oss,
     granite_moe,
     llama,
     mistral,
@@ -18,34 +21,46 @@ from modeling.models import (
     qwen2,
     qwen3,
     qwen3_moe,
+    unsupported,
 )
 from modeling.spec import ModelSpec
 
 Describe = Callable[[llama.Config], ModelSpec]
 
 
-def _wrapped(describe_text: Describe, text_type: str) -> Describe:
+def _wrapped(describe_text: Describe, *text_types: str) -> Describe:
     """For a checkpoint with a vision tower, of which only the text model is loaded."""
 
     def describe_wrapper(config: llama.Config) -> ModelSpec:
         text = config.text_config
-        if text.model_type != text_type:
+        if text.model_type not in text_types:
             raise StartupError(
-                f"{config.architectures[0]} is supported with a text model of type {text_type}, "
-                f"but this one's is {text.model_type}."
+                f"{config.architectures[0]} is supported with a text model of type "
+                f"{' or '.join(text_types)}, but this one's is {text.model_type}."
             )
         text.architectures, text.dtype = config.architectures, text.dtype or config.dtype
-        return replace(describe_text(text), skipped_tensors=VISION_TENSORS)
+        model = describe_text(text)
+        return replace(model, skipped_tensors=model.skipped_tensors + VISION_TENSORS)
 
     return describe_wrapper
 
 
+_KIMI_K25 = _wrapped(deepseek_v3.describe, "kimi_k2", "deepseek_v3")
 ARCHITECTURES: dict[str, Describe] = {
+    "DeepseekV3ForCausalLM": deepseek_v3.describe,
     "Gemma3ForCausalLM": gemma3.describe,
     "Gemma3ForConditionalGeneration": _wrapped(gemma3.describe, "gemma3_text"),
+    "Gemma4ForCausalLM": gemma4.describe,
+    "Gemma4ForConditionalGeneration": _wrapped(gemma4.describe, "gemma4_text"),
+    "Gemma4UnifiedForCausalLM": gemma4.describe,
+    "Gemma4UnifiedForConditionalGeneration": _wrapped(gemma4.describe, "gemma4_unified_text"),
     "Glm4MoeForCausalLM": glm4_moe.describe,
+    "Glm4MoeLiteForCausalLM": glm4_moe.describe_flash,
     "GlmForCausalLM": glm.describe,
+    "GptOssForCausalLM": gpt_oss.describe,
     "GraniteMoeForCausalLM": granite_moe.describe,
+    "KimiK25ForConditionalGeneration": _KIMI_K25,
+    "Kimi_K25ForConditionalGeneration": _KIMI_K25,
     "LlamaForCausalLM": llama.describe,
     "Mistral3ForConditionalGeneration": _wrapped(mistral.describe, "mistral"),
     "MistralForCausalLM": mistral.describe,
@@ -60,6 +75,7 @@ def require_supported(config: dict[str, Any]) -> None:
     """`config` is config.json as it stands, since transformers may not know the architecture."""
     names = config.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else "(none named in config.json)"
+    unsupported.refuse_family(name)
     if name not in ARCHITECTURES:
         raise StartupError(
             f"The architecture {name} is not supported. The nearest that is: "

@@ -66,11 +66,6 @@ def prefix(index: int) -> str:
 
 def attention(config: Config, index: int, rope: Rope | None = None, **options: Any) -> Attention:
     """`options` are further fields of `Attention`."""
-    if rope is None:
-        rope = Rope(config.rope_parameters)
-        if rope.parameters.get("partial_rotary_factor", 1) != 1:
-            architecture = config.architectures[0]
-            raise StartupError(f"partial_rotary_factor is not supported for {architecture}.")
     heads = config.num_attention_heads
     return Attention(
         module=f"{prefix(index)}.self_attn",
@@ -78,9 +73,29 @@ def attention(config: Config, index: int, rope: Rope | None = None, **options: A
         num_heads=heads,
         num_kv_heads=config.num_key_value_heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        rope=rope,
+        rope=rope or whole_rope(config),
         **options,
     )
+
+
+def whole_rope(config: Config, interleaved: bool = False) -> Rope:
+    """For a family in which transformers turns every dimension, whatever the config says."""
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        raise StartupError(f"partial_rotary_factor is not supported for {config.architectures[0]}.")
+    return Rope(config.rope_parameters, interleaved)
+
+
+def layer_types(
+    config: Config,
+    key: str = "layer_types",
+    known: tuple[str, ...] = ("full_attention", "sliding_attention"),
+) -> list[str]:
+    types = getattr(config, key)
+    if len(types) < config.num_hidden_layers or not set(types) <= set(known):
+        raise StartupError(
+            f"For {config.architectures[0]}, {key} must have {' or '.join(known)} for each layer."
+        )
+    return types
 
 
 def mlp(config: Config, index: int, **options: Any) -> GatedMlp:

@@ -3,14 +3,13 @@
 transformers converts it too, but with no BOS and no template, and in 5.5 with the wrong ids.
 """
 
-import base64
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers, processors
-from tokenizers.models import BPE
+from tokenizers import AddedToken, Tokenizer, processors
 
 from modeling.checkpoint.files import read_json
+from serve_app.text.tiktoken import byte_words, ranked_tokenizer
 
 _NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 # Files before version 7 don't list their special tokens. These are theirs, in order of id.
@@ -70,23 +69,11 @@ def _chat_template(version: str) -> str | None:
 
 def _tokenizer(tekken: dict[str, Any]) -> Tokenizer:
     """Special tokens take the first ids. The rest go to byte strings in the order of merging."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
     config, special = tekken["config"], _special_tokens(tekken)
-    letters = bytes_to_unicode()
-    words = [
-        "".join(letters[byte] for byte in base64.b64decode(entry["token_bytes"]))
-        for entry in tekken["vocab"][: config["default_vocab_size"] - len(special)]
-    ]
+    entries = tekken["vocab"][: config["default_vocab_size"] - len(special)]
+    words = byte_words(entry["token_bytes"] for entry in entries)
     ids = {word: number for number, word in enumerate(special + words)}
-    tokenizer = Tokenizer(BPE(ids, _merges(words), ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(config["pattern"]), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = ranked_tokenizer(ids, words, config["pattern"])
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
     bos = _NAMED_TOKENS["bos_token"]
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -101,14 +88,3 @@ def _special_tokens(tekken: dict[str, Any]) -> list[str]:
         names = {entry["rank"]: entry["token_str"] for entry in listed}
     count = tekken["config"]["default_num_special_tokens"]
     return [names.get(number, f"<SPECIAL_{number}>") for number in range(count)]
-
-
-def _merges(words: list[str]) -> list[tuple[str, str]]:
-    """Tekken joins any two neighbours that make a word, and the earliest word first."""
-    known = set(words)
-    return [
-        (word[:cut], word[cut:])
-        for word in words
-        for cut in range(1, len(word))
-        if word[:cut] in known and word[cut:] in known
-    ]

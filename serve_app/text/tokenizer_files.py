@@ -8,6 +8,7 @@ from typing import Any
 from contracts.errors import StartupError
 from modeling.checkpoint.files import read_json
 from serve_app.text.tekken import read_tekken
+from serve_app.text.tiktoken import is_kimi, read_kimi
 
 _BYTE_ORDER_MARK = "\N{BYTE ORDER MARK}"
 
@@ -65,6 +66,10 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
 
     config_path = folder / "tokenizer_config.json"
     config = read_json(config_path) if config_path.exists() else {}
+    if is_kimi(folder, config):
+        # Its own class isn't one of the tokenizers library, so trusting it wouldn't help.
+        arguments = read_kimi(folder, config)
+        return TokenizersBackend(**arguments, chat_template=_template(folder, config))
     if not (trust_remote_code and "auto_map" in config):
         if (folder / "tokenizer.json").exists():
             # A family's class would keep the file's vocabulary and replace its other rules, and
@@ -72,14 +77,18 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
             return TokenizersBackend.from_pretrained(folder)
         if (folder / "tekken.json").exists():
             arguments = read_tekken(folder / "tekken.json")
-            if (template_path := folder / "chat_template.jinja").exists():
-                arguments["chat_template"] = _read_template_file(template_path)
-            elif isinstance(config.get("chat_template"), str):
-                arguments["chat_template"] = config["chat_template"]
+            arguments["chat_template"] = _template(folder, config) or arguments["chat_template"]
             return TokenizersBackend(**arguments)
     return AutoTokenizer.from_pretrained(
         folder, trust_remote_code=trust_remote_code, mistral_format=False
     )
+
+
+def _template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return _read_template_file(path)
+    template = tokenizer_config.get("chat_template")
+    return template if isinstance(template, str) else None
 
 
 def _read_template_file(path: Path) -> str:

@@ -14,7 +14,7 @@ from attention.triton_backend import MANY_ROWS, TritonAttention
 from contracts.router_config import Routing
 from gpu_ops.kernels import quantized_matmul
 from gpu_ops.kernels.experts import grouped
-from gpu_ops.torch_ops import Linear, Norm
+from gpu_ops.torch_ops import LatentForm, Linear, Norm
 from gpu_ops.triton_ops import TritonOps
 from tests.attention.test_long_context import Case
 from tests.gpu_ops.random_experts import random_layer
@@ -76,6 +76,22 @@ def cache_writes():
     OPS.copy_blocks(torch.zeros(2, 2, 8192, dtype=torch.int32), numbers, numbers)
 
 
+def latents(tokens, dtype=BF16):
+    up, pool = torch.zeros(20, 448, 512, dtype=dtype), torch.zeros(2, 16, 1, 576, dtype=FP8)
+    norm = Norm(up[0, 0], 1e-6)
+    form = LatentForm(norm, up[:, :192], up[:, 192:], True, 1.5, kv_scale=torch.ones(1))
+    queries, slot_mapping = up.new_zeros(tokens, 20, 256), torch.zeros(tokens, dtype=torch.int32)
+    rotations = torch.zeros(tokens, 32, 2)
+    OPS.absorb_and_store(queries, up.new_zeros(tokens, 576), rotations, slot_mapping, pool, form)
+    OPS.expand_values(up.new_zeros(tokens, 20, 512), form)
+
+
+def gemma_norms_and_cap():
+    x = NORM.gain[None].clone()
+    OPS.add_normalized(x, [(x, NORM), (x, NORM)], NORM, NORM.gain)
+    OPS.soft_cap(x, 30.0)
+
+
 def sampling():
     logits, keys = torch.zeros(1, 128256, dtype=BF16), torch.zeros(1, 2, dtype=torch.int32)
     OPS.sample(logits, torch.ones(1), OPS.logit_floors(logits, torch.ones(1, 4)), keys)
@@ -95,6 +111,8 @@ CALLS = {
     "experts": partial(experts, [1, 113]),
     "experts in act order": experts_in_act_order,
     "cache writes": cache_writes,
+    "latents": partial(latents, 64),
+    "Gemma's norms and cap": gemma_norms_and_cap,
     "sampling": sampling,
 }
 # The other tilings and types. They take twice as long again, so the tests make them only if asked.
@@ -104,6 +122,8 @@ FURTHER_CALLS = {
     "attention, four KV heads": partial(attention, 128, FP8, [0], kv_heads=4),
     "attention, heads of 256": partial(attention, 256, BF16, [0]),
     "long context, FP8 cache": partial(long_context, FP8),
+    "latents, few tokens": partial(latents, 1),
+    "latents, float32": partial(latents, 1, torch.float32),
     "int4, few tokens": partial(packed_products, "int4", 128, quantized_matmul.WARM_UP_ROWS),
     "int8, few tokens": partial(packed_products, "int8", 32, quantized_matmul.WARM_UP_ROWS),
     "FP8 by row, few tokens": partial(packed_products, "fp8", 0, quantized_matmul.WARM_UP_ROWS),

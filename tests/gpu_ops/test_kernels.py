@@ -7,7 +7,7 @@ import torch
 from contracts.steps import NO_TOKEN
 from gpu_ops.cpu_ops import CpuOps
 from gpu_ops.noise import noise_keys
-from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from gpu_ops.torch_ops import LatentForm, Linear, Norm, TorchOps
 from gpu_ops.triton_ops import TritonOps
 from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, relative_error
 
@@ -64,7 +64,7 @@ def check_projections(tested, dtype, rows, biased, outputs):
 @each_dtype
 @pytest.mark.parametrize(
     ("size", "normed", "interleaved", "turned"),
-    [(64, 0, 0, None), (24, 1, 0, None), (24, 1, 1, None), (24, 1, 0, 8)],
+    [(64, "", 0, None), (24, "qkv", 0, None), (24, "qk", 1, None), (24, "qk", 0, 8)],
 )
 def test_rope_and_kv_write(dtype, size, normed, interleaved, turned):
     qkv, rotations = random(5, (9 + 2 * 3) * size, dtype=dtype), random(5, size // 2, 2)
@@ -74,9 +74,8 @@ def test_rope_and_kv_write(dtype, size, normed, interleaved, turned):
 
     def run(ops):
         pool = qkv.new_zeros(2, 4, 8, 3, size)
-        return ops.rotate_and_store(
-            qkv.clone(), rotations, slot_mapping, *pool, norms, None, interleaved, turned
-        ), pool
+        options = norms, None, interleaved, turned, "v" in normed
+        return ops.rotate_and_store(qkv.clone(), rotations, slot_mapping, *pool, *options), pool
 
     for got, expected in zip(run(fused), run(twin), strict=True):
         assert relative_error(got, expected) < TOLERANCE[dtype]
@@ -181,3 +180,44 @@ def test_the_gate_with_gelu(dtype):
     gate_up = random(3, 2 * 100, dtype=dtype) * 3
     got, expected = (ops.gate(gate_up, gelu=True) for ops in (fused, twin))
     assert relative_error(got, expected) < TOLERANCE[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize("two_terms", [False, True])
+def test_adding_a_normalized_sum_and_the_soft_cap(dtype, two_terms):
+    x, first, second = random(3, 3, 100, dtype=dtype) * 3
+    norms = [Norm(random(100, dtype=dtype), eps) for eps in (1e-6, 0.5, 2.0)]
+    terms = [(first, norms[1]), (second, norms[2])] if two_terms else [(first, None)]
+    scalar = random(1, dtype=dtype) if two_terms else None
+
+    def run(ops):
+        logits = x.clone()
+        ops.soft_cap(logits, 2.0)
+        return ops.add_normalized(x.clone(), terms, norms[0], scalar), logits
+
+    for got, expected in zip(run(fused), run(twin), strict=True):
+        assert relative_error(got, expected) < TOLERANCE[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "interleaved", "fp8"), [(3, True, False), (35, False, True)])
+def test_either_side_of_latent_attention(dtype, tokens, interleaved, fp8):
+    heads, plain, rotary, size, value = (20, 192, 64, 512, 256) if GPU else (2, 40, 12, 72, 24)
+    up = random(heads, plain + value, size, dtype=dtype) / 8
+    norm, kv_scale = Norm(random(size, dtype=dtype), 1e-6), random(1).abs() if fp8 else None
+    form = LatentForm(norm, up[:, :plain], up[:, plain:], interleaved, 1.5, kv_scale)
+    queries = random(tokens, heads, plain + rotary, dtype=dtype)
+    compressed = random(tokens, 16 + size + rotary, dtype=dtype)[:, 16:]
+    attended = random(tokens, heads, size + 16, dtype=dtype)[:, :, :size]
+    rotations, slot_mapping = random(tokens, rotary // 2, 2), torch.arange(tokens, 0, -1).int()
+    slot_mapping[1] = -1
+
+    def run(ops):
+        pool = random(5, 8, 1, size + rotary).zero_().to(torch.float8_e4m3fn if fp8 else dtype)
+        slots = slot_mapping.to(DEVICE)
+        absorbed = ops.absorb_and_store(queries, compressed, rotations, slots, pool, form)
+        return absorbed, ops.expand_values(attended, form), pool.float()
+
+    tolerances = TOLERANCE[dtype], TOLERANCE[dtype], 3e-2 if fp8 else TOLERANCE[dtype]
+    for got, expected, tolerance in zip(run(fused), run(twin), tolerances, strict=True):
+        assert relative_error(got, expected) < tolerance

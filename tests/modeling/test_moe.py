@@ -173,8 +173,8 @@ def test_more_ranks_than_whole_experts_are_refused(folders):
     ("config", "nearest"),
     [
         ({"architectures": ["Qwen3_5MoeForConditionalGeneration"]}, "Qwen3MoeForCausalLM"),
-        ({"architectures": ["Glm4MoeLiteForCausalLM"]}, "Glm4MoeForCausalLM"),
-        ({"architectures": ["GptOssForCausalLM"], "num_local_experts": 8}, "Qwen3MoeForCausalLM"),
+        ({"architectures": ["Glm4vMoeForCausalLM"]}, "Glm4MoeForCausalLM"),
+        ({"architectures": ["DbrxForCausalLM"], "num_local_experts": 8}, "Qwen3MoeForCausalLM"),
         ({"architectures": ["GPT2LMHeadModel"]}, "LlamaForCausalLM"),
     ],
 )

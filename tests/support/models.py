@@ -112,10 +112,14 @@ def write_model(folder, variant, published_layout=True, **changes):
             if name.endswith("e_score_correction_bias"):
                 buffer += 0.2 * torch.randn_like(buffer)
     model.save_pretrained(folder, save_original_format=published_layout)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
-    return folder
 
 
 def byte_tokenizer():

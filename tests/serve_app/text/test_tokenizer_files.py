@@ -84,6 +84,29 @@ def test_a_bos_that_the_tokenizer_leaves_unnamed_comes_from_the_config(folder, n
     assert text.render_chat(HI, {}) == expected
 
 
+@pytest.mark.parametrize("trusted", [False, True])
+def test_kimis_tiktoken_file_needs_none_of_its_code(folder, trusted):
+    (folder / "tokenizer.json").unlink()
+    words = [bytes([byte]) for byte in range(256)] + [b"ab", b"bC", b"b\xe4", b"12", b"34"]
+    lines = [f"{base64.b64encode(word).decode()} {rank}\r\n" for rank, word in enumerate(words)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    added = {261: ("[BOS]", True), 262: ("[EOS]", True), 270: ("<think>", False)}
+    config = {
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "added_tokens_decoder": {n: {"content": c, "special": s} for n, (c, s) in added.items()},
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    text = text_of(folder, trust_remote_code=trusted)
+    # Kimi splits words at a capital and before Chinese, and numbers after three digits.
+    tokens = text.encode("ab bC b中1234<think>", add_special_tokens=True)
+    assert tokens == [256, *" bC b中".encode(), 259, *b"34", 270]
+    assert text.decode([*tokens, 263]) == "ab bC b中1234<think><|reserved_token_263|>"
+    assert 262 in text.end_tokens and 262 in text.special_tokens and 270 not in text.special_tokens
+    assert text.render_chat(HI, {}) == "<s>user\nHi</s>"
+
+
 def only_tekken(folder, version):
     for path in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
         path.unlink()
