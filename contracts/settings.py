@@ -171,7 +171,18 @@ class Settings(BaseModel):
     """`auto` is the checkpoint's 16-bit type, float16 before Ampere, and float32 on a CPU."""
     quantization: (
         Annotated[
-            Literal["gptq", "gptq_marlin", "awq", "awq_marlin", "fp8", "compressed-tensors"],
+            Literal[
+                "gptq",
+                "gptq_marlin",
+                "awq",
+                "awq_marlin",
+                "fp8",
+                "compressed-tensors",
+                "mxfp4",
+                "modelopt",
+                "modelopt_fp4",
+                "modelopt_mixed",
+            ],
             AnyCase,
         ]
         | None

@@ -5,9 +5,20 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Codes = Literal["int4", "int8", "fp8"]
+Codes = Literal["int4", "int8", "fp4", "fp8"]
 # "plain" is one code an element, or 16-bit weights that are quantized as they load.
-Storage = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "plain"]
+# "mxfp4" is gpt-oss's stacked experts, and the "pack-quantized" ones are compressed-tensors'.
+Storage = Literal[
+    "gptq",
+    "gptq_v2",
+    "awq",
+    "pack-quantized",
+    "plain",
+    "mxfp4",
+    "modelopt-nvfp4",
+    "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
+]
 
 # In memory, a row of codes is a whole number of blocks of this many inputs.
 BLOCK_INPUTS = 128
@@ -27,7 +38,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.codes == "int4" else 8
+        return 4 if self.codes in ("int4", "fp4") else 8
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,6 +91,8 @@ def _one_expert(stacked: Linear, index: int, count: int) -> Linear:
     rows = slice(index * outputs, (index + 1) * outputs)
     if packing:
         order = None if packing.order is None else packing.order[index]
-        packing = packing._replace(factors=packing.factors[:, rows].contiguous(), order=order)
+        scales = None if packing.output_scales is None else packing.output_scales[rows]
+        factors = packing.factors[:, rows].contiguous()
+        packing = packing._replace(factors=factors, order=order, output_scales=scales)
     bias = None if stacked.bias is None else stacked.bias[rows]
     return stacked._replace(weight=stacked.weight[rows], bias=bias, packing=packing)

@@ -15,9 +15,13 @@ def weight_table(model: ModelSpec, shard: Shard) -> WeightTable:
     table: WeightTable = {}
     for part in model.parts_of(shard):
         table |= part.weights(shard)
-    if quantization := model.quantization:
-        return {name: _with_scheme(quantization, w) for name, w in table.items()}
-    return table
+    return with_schemes(table, model.quantization)
+
+
+def with_schemes(table: WeightTable, quantization: Quantization | None) -> WeightTable:
+    if quantization is None:
+        return table
+    return {name: _with_scheme(quantization, weight) for name, weight in table.items()}
 
 
 def weight_shapes(
@@ -46,7 +50,7 @@ def _scheme(quantization: Quantization, weight: Weight) -> Scheme | None:
     first = weight.slices[0]
     if len(first.whole) < 2:
         return None
-    if first.stack and quantization.method != "fp8":
+    if first.stack and quantization.method not in ("fp8", "mxfp4"):
         return None  # Other quantizers only replace linear layers, which stacked experts aren't.
     # One expert stands for all. If another is stored otherwise, its tensors will fail to load.
     modules = [each.of_expert(0).module for each in weight.slices]

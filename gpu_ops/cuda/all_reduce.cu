@@ -13,7 +13,7 @@
 // needs their flags to finish a call. So the inbox has two halves, which calls use in turn, and no
 // second wait is needed. The calls are counted in device memory, so that a graph can replay them.
 
-typedef unsigned short Half;
+#include "primitives.cuh"
 
 #if FLOAT
 typedef float Element;
@@ -33,22 +33,6 @@ struct Inbox {
 struct Inboxes { Inbox* of_rank[RANKS]; };
 
 #ifdef __CUDA_ARCH__
-__device__ float widen(Half x) {
-    float wide = __uint_as_float((unsigned)x << 16);
-    if (!BFLOAT) asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
-    return wide;
-}
-
-__device__ Half narrow(float x) {
-    Half half;
-#if BFLOAT
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
-#else
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
-#endif
-    return half;
-}
-
 // With the block's barriers, this pair makes one GPU's packets visible to another before its flag.
 __device__ void store_release(unsigned* flag, unsigned value) {
     asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
@@ -64,13 +48,6 @@ __device__ unsigned long long nanoseconds() {
     unsigned long long time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
-}
-
-// From Hopper on, a kernel starts while the one before it ends. Its inputs are safe from here on.
-__device__ void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 }
 #endif
 

@@ -5,6 +5,7 @@ The launch goes to the driver, since CuPy has no way to ask for Hopper's overlap
 
 import ctypes
 import functools
+import re
 from importlib import resources
 from typing import Any
 
@@ -34,7 +35,12 @@ class _Config(ctypes.Structure):
 
 def source(file: str, **constants: int) -> str:
     defines = "".join(f"#define {name} {value:d}\n" for name, value in constants.items())
-    return defines + resources.files(__package__).joinpath(file).read_text()
+    # NVRTC is given one text, so that CuPy's cache sees a change in a header too.
+    return defines + re.sub(r'#include "(.+)"', lambda match: _text(match[1]), _text(file))
+
+
+def _text(file: str) -> str:
+    return resources.files(__package__).joinpath(file).read_text()
 
 
 def c_value(argument: Argument) -> Any:

@@ -17,7 +17,10 @@ _ITEM = 32  # inputs
 
 def suits(packing: Packing, dtype: torch.dtype) -> bool:
     """Real models' layers all do."""
-    aligned = packing.group % _ITEM == packing.inputs % 8 == packing.factors.shape[1] % _ROWS == 0
+    least_group = 16 if packing.codes == "fp4" else _ITEM
+    aligned = (
+        packing.group % least_group == packing.inputs % 8 == packing.factors.shape[1] % _ROWS == 0
+    )
     return aligned and dtype.itemsize == 2
 
 
@@ -33,7 +36,7 @@ def multiply(
     kernel(
         outputs // _ROWS * ceil_div(tokens, team),
         _threads(inputs),
-        *(x, weight, packing.factors, bias, gain, out, float(eps)),
+        *(x, weight, packing.factors, packing.output_scales, bias, gain, out, float(eps)),
         *(tokens, outputs, inputs, packing.group, gated, onto is not None),
     )
     return out
@@ -42,13 +45,17 @@ def multiply(
 def dequantize(weight: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
     outputs, inputs = len(weight), packing.inputs
     out = weight.new_empty(outputs, inputs, dtype=dtype)
-    arguments = weight, packing.factors, out, outputs, inputs, packing.group
+    arguments = weight, packing.factors, packing.output_scales, out, outputs, inputs, packing.group
     _kernel("dequantize", packing.codes, dtype, 4, 1)(outputs, _threads(inputs), *arguments)
     return out
 
 
 def source(codes: Codes, dtype: torch.dtype, runs: int, tokens: int) -> str:
-    kind = {"BITS": 4 if codes == "int4" else 8, "FP8": codes == "fp8"}
+    kind = {
+        "BITS": 4 if codes in ("int4", "fp4") else 8,
+        "FP4": codes == "fp4",
+        "FP8": codes == "fp8",
+    }
     return nvrtc.source(
         "packed.cu", **kind, BFLOAT=dtype == torch.bfloat16, RUNS=runs, TOKENS=tokens
     )
@@ -62,7 +69,7 @@ def _kernel(name: str, codes: Codes, dtype: torch.dtype, runs: int, tokens: int)
 def _runs_alike(packing: Packing) -> int:
     if packing.group % BLOCK_INPUTS == 0:
         return 4
-    return 1 if packing.codes == "int4" and packing.group % 64 else 2
+    return 1 if packing.codes in ("int4", "fp4") and packing.group % 64 else 2
 
 
 def _threads(inputs: int) -> int:

@@ -78,6 +78,8 @@ def operands(linear: Linear, x_dtype: torch.dtype) -> tuple[Tensor, Tensor | Non
     weight, packing = linear.weight, linear.packing
     if packing is None:
         return weight, None, 0
+    if packing.codes == "fp4":
+        return weight.view(torch.int16), packing.factors.view(torch.int32), packing.group
     factors, group = packing.factors, packing.group if len(packing.factors) > 1 else 0
     if packing.codes == "fp8":
         return weight.view(x_dtype) if x_dtype.itemsize == 1 else weight, factors, group
@@ -101,7 +103,7 @@ def multiply(
     partials = x.new_empty(tiling.splits * split, tokens, outputs, dtype=torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(outputs, tiling.rows), tiling.splits
     _multiply[grid](
-        *(x, x_scales, weight, factors, bias, out, partials),
+        *(x, x_scales, weight, factors, packing.output_scales, bias, out, partials),
         *(tokens, outputs, inputs, int(onto)),
         CODES=packing.codes,
         RAGGED=inputs % BLOCK_INPUTS > 0,
@@ -137,6 +139,8 @@ def unpacked(
 ) -> tl.tensor:
     if CODES == "fp8":
         values = fp8.decode(codes.to(tl.int8, bitcast=True), tl.float32, 3) * factor
+    elif CODES == "fp4":
+        values = _fp4_unpacked(codes, (factor >> 8 * FIELD) & 255, dtype, FIELD, NATIVE)
     elif dtype == tl.float32:
         scale = factor.to(tl.int32).to(dtype, bitcast=True)
         zero = (factor >> 32).to(tl.int32).to(dtype, bitcast=True)
@@ -156,6 +160,51 @@ def unpacked(
         else:
             values = (((codes >> 4 * FIELD) & 15).to(dtype) - zero) * scale
     return values.to(dtype)
+
+
+@triton.jit
+def _fp4_unpacked(
+    codes: tl.tensor,
+    scale: tl.tensor,
+    dtype: tl.constexpr,
+    FIELD: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """A code's bits, put at the low end of a float's exponent, read as its value times a tiny power
+    of two. The scale's byte goes to the high end, where it makes up for that."""
+    if NATIVE and dtype != tl.float32:
+        bfloat: tl.constexpr = dtype == tl.bfloat16
+        scale = (
+            (scale * 16 + 0x7000 if bfloat else scale * 128).to(tl.int16).to(dtype, bitcast=True)
+        )
+        text: tl.constexpr = _fp4_assembly(FIELD, bfloat)
+        values = tl.inline_asm_elementwise(text, "=r,r,r", [codes, scale], scale.dtype, True, 2)
+    else:
+        code = (codes.to(tl.int32) >> 4 * FIELD) & 15
+        tiny = ((code & 7) << 9 | (code & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
+        values = tiny.to(tl.float32) * ((scale + 112 * 8) << 20).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.constexpr_function
+def _fp4_assembly(plane: int, bfloat: bool) -> str:
+    """It makes two copies of each code, and keeps the sign of one and the rest of the other."""
+    low = 4 * (plane % 2)
+    if bfloat:
+        copies = f"mul.lo.u32 pair, pair, {0x1040 >> low};"
+    else:  # These copies overlap, so their sum would carry.
+        copies = f"shl.b32 sign, pair, {12 - low}; shl.b32 pair, pair, {9 - low};"
+        copies += "or.b32 pair, pair, sign;"
+    kind, kept = ("bf16", 0x81C0) if bfloat else ("f16", 0x8E00)
+    return f"""{{
+        .reg .b32 pair, sign, nothing;
+        mov.b32 nothing, 0x80008000;
+        shr.b32 pair, $1, {8 * (plane // 2)};
+        and.b32 pair, pair, {0x000F000F << low};
+        {copies}
+        and.b32 pair, pair, {kept * 0x10001};
+        fma.rn.{kind}x2 $0, pair, $2, nothing;
+    }}"""
 
 
 @triton.constexpr_function
@@ -179,6 +228,7 @@ def tile_product(
     token: tl.tensor,  # the tile's rows of `x`
     weight: tl.tensor,
     factors: tl.tensor,
+    output_scales: tl.tensor,
     row: tl.tensor,  # the tile's rows of `weight`
     split: int,
     splits: int,
@@ -191,26 +241,32 @@ def tile_product(
 ) -> tl.tensor:
     """The float32 [rows, tokens] product over one split of the inputs."""
     blocks = tl.cdiv(inputs, BLOCK)
-    width: tl.constexpr = PLANE if CODES == "int4" else BLOCK  # of a block, in elements
+    NIBBLES: tl.constexpr = CODES == "int4" or CODES == "fp4"
+    width: tl.constexpr = PLANE if NIBBLES else BLOCK  # of a block, in elements
     columns = tl.arange(0, PLANE if x_scales is None else BLOCK)[None, :]
     weight += (row.to(tl.int64) * blocks * width)[:, None] + columns
     x += (token.to(tl.int64) * inputs)[:, None] + columns
-    factors += row
+    WORDS: tl.constexpr = PLANE // GROUP if CODES == "fp4" else 1  # of a row's factors, together
+    factors += row * WORDS
     if not GROUP:
         factor = tl.load(factors)[:, None]
     sums = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
     for block in range(blocks * split // splits, blocks * (split + 1) // splits):
-        if CODES == "int4" or x_scales is not None:
+        if NIBBLES or x_scales is not None:
             codes = tl.load(weight + block * width)
+        if CODES == "fp4":
+            factor = _fp4_factors(factors + block * outputs * WORDS, columns, GROUP)
         for plane in tl.static_range(BLOCK // columns.shape[1]):
             at = block * BLOCK + plane * PLANE
-            if GROUP % PLANE.value:  # Tensor parallelism can leave groups this small.
+            if CODES == "fp4":
+                pass  # A word has the scales of all four planes.
+            elif GROUP % PLANE.value:  # Tensor parallelism can leave groups this small.
                 factor = tl.load(factors[:, None] + (at + columns) // GROUP * outputs)
             elif GROUP and (plane == 0 or GROUP % BLOCK.value):
                 factor = tl.load(factors + at // GROUP * outputs)[:, None]
             part = tl.load(x + at, at + columns < inputs, 0.0) if RAGGED else tl.load(x + at)
             if x_scales is None:
-                if CODES != "int4":
+                if not NIBBLES:
                     codes = tl.load(weight + at)
                 values = unpacked(codes, factor, part.dtype, plane, CODES, NATIVE)
                 sums = tl.dot(values, tl.trans(part), sums, input_precision="ieee")
@@ -222,7 +278,22 @@ def tile_product(
         sums *= tl.load(x_scales + token)[None, :]
         if not GROUP:
             sums *= factor
+    if output_scales is not None:
+        sums *= tl.load(output_scales + row)[:, None]
     return sums
+
+
+@triton.jit
+def _fp4_factors(first_words: tl.tensor, columns: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """The word for each row and each column of a plane."""
+    if GROUP == PLANE:
+        words = tl.load(first_words)[:, None]
+    elif 2 * GROUP == PLANE:
+        low, high = tl.load(first_words), tl.load(first_words + 1)
+        words = tl.where(columns < GROUP, low[:, None], high[:, None])
+    else:  # Tensor parallelism has split a group.
+        words = tl.load(first_words[:, None] + columns // GROUP)
+    return words
 
 
 @triton.jit(do_not_specialize=["tokens", "onto"])
@@ -231,6 +302,7 @@ def _multiply(
     x_scales: tl.tensor,
     weight: tl.tensor,
     factors: tl.tensor,  # a word each, which is the least that Triton fetches ahead
+    output_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
@@ -252,8 +324,8 @@ def _multiply(
     split, splits = tl.program_id(2), tl.num_programs(2)
     await_inputs(OVERLAP)
     sums = tile_product(
-        *(x, x_scales, real_token, weight, factors, real_row, split, splits, outputs, inputs),
-        *(CODES, RAGGED, GROUP, NATIVE),
+        *(x, x_scales, real_token, weight, factors, output_scales, real_row, split, splits),
+        *(outputs, inputs, CODES, RAGGED, GROUP, NATIVE),
     )
     at = token.to(tl.int64)[None, :] * outputs + row[:, None]
     inside = (row < outputs)[:, None] & (token < tokens)[None, :]

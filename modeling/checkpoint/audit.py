@@ -17,12 +17,15 @@ _PARTS: dict[Storage, tuple[str, ...]] = {
     "awq": ("qweight", "qzeros", "scales"),
     "pack-quantized": ("weight_packed", "weight_shape", *_SCALES),
     "plain": ("weight", *_SCALES),
+    "modelopt-nvfp4": ("weight", "weight_scale", "weight_scale_2"),
+    "mxfp4-pack-quantized": ("weight_packed", "weight_scale"),
+    "nvfp4-pack-quantized": ("weight_packed", "weight_scale", "weight_global_scale"),
 }
 _SKIPPABLE = re.compile(
     # RoPE's tables are computed from the config.
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     # These scale activations, which aren't rounded by fixed scales, or else an FP8 KV pool.
-    r"|.*\.(input|output|act|q|k|v|kv|prob)_(scale|zero_point)"
+    r"|.*\.(input|input_global|output|act|q|k|v|kv|prob)_(scale|zero_point)"
 )
 _NAMES_SHOWN = 4
 
@@ -56,7 +59,9 @@ def audit_tensors(table: WeightTable, names: Collection[str]) -> Audit:
         stored = weight.as_stored(names)
         scheme = stored.stored_scheme if stored.must_be_unpacked(names) else stored.scheme
         for part in chain.from_iterable(stored.matrices):
-            if scheme and not part.stack:
+            if scheme and scheme.storage == "mxfp4":
+                expected.update((f"{part.name}_blocks", f"{part.name}_scales"))
+            elif scheme and not part.stack:
                 expected.update(f"{part.module}.{end}" for end in _PARTS[scheme.storage])
             else:
                 expected.add(part.name)

@@ -6,7 +6,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from gpu_ops.weight_layout import to_fp8
+from gpu_ops.weight_layout import FP4_UNIT_SCALE, to_fp8
 from modeling.checkpoint.quantized.repacking import WEIGHTS_AT_A_TIME
 from modeling.checkpoint.slices import WeightTable
 
@@ -31,6 +31,10 @@ def fill_randomly(table: WeightTable, tensors: dict[str, Tensor]) -> None:
                 values = torch.randn(rows.shape, generator=generator, device=rows.device)
                 rows.copy_(to_fp8(values)[0].view(torch.uint8))
             tensors[f"{name}.factors"].fill_(spread / 128)
+        elif weight.scheme.codes == "fp4":
+            target.random_(generator=generator)
+            tensors[f"{name}.factors"].fill_(FP4_UNIT_SCALE)
+            tensors[f"{name}.output_scales"].fill_(spread / 3)  # The codes' values spread by 2.9.
         else:
             levels = 2**weight.scheme.bits
             target.random_(generator=generator)

@@ -106,8 +106,10 @@ def read_quantization(settings: Settings) -> Quantization | None:
     for name, method in _OLDER_QUANTIZATION_FILES.items():
         if not found and (folder / f"{name}.json").exists():
             found, source = {"quant_method": method} | read_json(folder / f"{name}.json"), name
-    if not found and (folder / "hf_quant_config.json").exists():
-        found, source = _modelopt(read_json(folder / "hf_quant_config.json")), "hf_quant_config"
+    side_file = folder / "hf_quant_config.json"
+    if _is_modelopt(found) if found else side_file.exists():
+        source = source if found else side_file.stem
+        found = _modelopt(read_json(side_file) if side_file.exists() else {}, found or {})
     return describe_quantization(found or {}, f"{folder / source}.json", settings.quantization)
 
 
@@ -143,11 +145,20 @@ def _transformers_config(settings: Settings) -> Any:
         raise StartupError(f"The config.json of {settings.model} is not valid: {error}") from None
 
 
-def _modelopt(config: dict[str, Any]) -> dict[str, Any]:
-    """NVIDIA's exporter leaves config.json as it was. With no algorithm, it only scaled the KV."""
-    entry = config.get("quantization")
-    only_kv = isinstance(entry, dict) and entry.get("quant_algo") is None
-    return {} if only_kv else {"quant_method": "modelopt"}
+def _is_modelopt(config: dict[str, Any]) -> bool:
+    if method := config.get("quant_method"):
+        return str(method).lower().startswith("modelopt")
+    return "quant_algo" in config or "quantization" in config
+
+
+def _modelopt(side_file: dict[str, Any], in_config: dict[str, Any]) -> dict[str, Any]:
+    """NVIDIA's exporter writes its settings to a file of its own, to config.json, or to both."""
+    merged: dict[str, Any] = {}
+    for settings in (side_file, in_config):
+        nested = settings.get("quantization")
+        merged |= nested if isinstance(nested, dict) else settings
+    only_kv = merged.get("quant_algo", "") is None or merged.keys() == {"kv_cache_quant_algo"}
+    return {} if only_kv else merged | {"quant_method": "modelopt"}
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -103,6 +103,10 @@ class Weight:
         tensors = {"": TensorShape((outputs, padded * scheme.bits // 8), "uint8")}
         if scheme.codes == "fp8":
             tensors[".factors"] = TensorShape((*by_group, 1), "float32")
+        elif scheme.codes == "fp4":
+            by_block = (padded // BLOCK_INPUTS, outputs, BLOCK_INPUTS // self.group)
+            tensors[".factors"] = TensorShape(by_block, "uint8")
+            tensors[".output_scales"] = TensorShape((outputs,), "float32")
         else:
             tensors[".factors"] = TensorShape((*by_group, 2), dtype)
         if scheme.act_order:

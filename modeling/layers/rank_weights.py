@@ -27,7 +27,8 @@ class RankWeights:
         packing = None
         if weight.scheme:
             factors, order = tensors[f"{name}.factors"], tensors.get(f"{name}.order")
-            packing = Packing(weight.scheme.codes, weight.shape[1], weight.group, factors, order)
+            codes, scales = weight.scheme.codes, tensors.get(f"{name}.output_scales")
+            packing = Packing(codes, weight.shape[1], weight.group, factors, order, scales)
         successor = tensors[next_weight] if next_weight else None
         return Linear(tensors[name], tensors.get(f"{name}.bias"), packing, successor)
 

@@ -24,6 +24,11 @@ def stacked(count, outputs, inputs, dtype, codes=None, group=0, act_order=False)
     padded = ceil_div(inputs, 128) * 128
     group, levels = group or padded, 16 if codes == "int4" else 256
     with DEVICE:
+        if codes == "fp4":
+            factors = torch.randint(200, 248, (padded // 128, rows, 128 // group)).byte()
+            scales = (1 + torch.rand(rows)) / 8 / inputs**0.5
+            weight = pack(torch.randint(16, (rows, inputs)).byte(), codes)
+            return Linear(weight, None, Packing(codes, inputs, group, factors, None, scales))
         factors = (1 + torch.rand(ceil_div(padded, group), rows, 1)) / levels / inputs**0.5
         if codes == "fp8":
             values = to_fp8(torch.randn(rows, inputs))[0].view(torch.uint8)

@@ -103,7 +103,7 @@ def assert_compiles(source, architecture):
 @pytest.mark.parametrize("architecture", ["sm_70", "sm_75", "sm_80", "sm_90"])
 def test_the_kernels_for_packed_weights_compile(architecture):
     dtype = torch.bfloat16 if architecture >= "sm_80" else torch.float16
-    for codes, runs, tokens in (("int4", 1, 1), ("int8", 2, 2), ("fp8", 4, 4)):
+    for codes, runs, tokens in (("int4", 1, 1), ("int8", 2, 2), ("fp8", 4, 4), ("fp4", 1, 1)):
         assert_compiles(packed.source(codes, dtype, runs, tokens), architecture)
 
 

@@ -95,6 +95,8 @@ def test_the_kernels_take_each_kind_of_expert(tokens, kind):
         (("int4", 32, True), KERNEL_DTYPES[0]),
         (("int4", 8), KERNEL_DTYPES[0]),
         (("int4", 64), torch.float32),
+        (("fp4", 32), KERNEL_DTYPES[0]),
+        (("fp4", 8), torch.float32),
         (("int8", 4), KERNEL_DTYPES[0]),
         (("int8", 0), torch.float32),
         (("fp8", 0), KERNEL_DTYPES[0]),

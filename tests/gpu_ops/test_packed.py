@@ -5,17 +5,25 @@ import shutil
 import pytest
 import torch
 
-from contracts.arithmetic import ceil_div
 from gpu_ops.cuda import nvrtc
 from gpu_ops.cuda_ops import CudaOps
 from gpu_ops.kernels import quantized_matmul as tiled
-from gpu_ops.torch_ops import Linear, Norm, TorchOps
+from gpu_ops.torch_ops import Norm, TorchOps
 from gpu_ops.triton_ops import TritonOps
-from gpu_ops.weight_layout import Packing, pack, to_fp8
+from gpu_ops.weight_layout import to_fp8
+from tests.gpu_ops.random_experts import random, stacked
 from tests.support.emulation import emulated_kernel
 from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, needs_gpu, relative_error
 
-KINDS = [("int4", 128), ("int4", 32), ("int8", 64), ("fp8", 0), ("fp8", 128)]
+KINDS = [
+    ("int4", 128),
+    ("int4", 32),
+    ("int8", 64),
+    ("fp8", 0),
+    ("fp8", 128),
+    ("fp4", 16),
+    ("fp4", 32),
+]
 DTYPES = KERNEL_DTYPES[:-1]
 
 
@@ -35,17 +43,8 @@ def emulated():
 
 def random_linear(codes, group, outputs, inputs, dtype):
     torch.manual_seed(0)
-    padded = ceil_div(inputs, 128) * 128
-    group, levels = group or padded, 16 if codes == "int4" else 256
-    with DEVICE:
-        scales = (1 + torch.rand(padded // group, outputs, 1)) / levels / inputs**0.5
-        bias = torch.randn(outputs).to(dtype) / 4
-        if codes == "fp8":
-            values = to_fp8(torch.randn(outputs, inputs))[0].view(torch.uint8)
-            return Linear(pack(values, codes), bias, Packing(codes, inputs, group, scales))
-        values = torch.randint(levels, (outputs, inputs), dtype=torch.uint8)
-        factors = torch.cat([scales, torch.randint(levels, scales.shape)], 2).to(dtype)
-    return Linear(pack(values, codes), bias, Packing(codes, inputs, group, factors))
+    linear = stacked(1, outputs, inputs, dtype, codes, group)
+    return linear._replace(bias=random(outputs, dtype=dtype) / 4)
 
 
 def check(ops, linear, tokens, dtype, tolerance):

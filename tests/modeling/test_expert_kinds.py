@@ -18,6 +18,7 @@ from modeling.checkpoint.reader import Checkpoint
 from modeling.layers.interface import Normed
 from modeling.layers.moe import InterleavedExperts, MixtureOfExperts, StackedExperts
 from modeling.layers.rank_weights import RankWeights
+from modeling.weight_table import with_schemes
 from tests.support.hardware import relative_error
 
 LAYER, HIDDEN, WIDTH, ROUTING = "model.layers.0", 160, 96, Routing(5, 2)
@@ -58,18 +59,22 @@ def inputs():
     return Normed(x, norm), torch.nn.functional.rms_norm(x, (HIDDEN,), *norm)
 
 
-def summed_over_ranks(part, stored, folder, normed, tp_size, expert_parallel):
+def allocated(table):
+    return {
+        name + ending: torch.empty(form.shape, dtype=getattr(torch, form.dtype))
+        for name, weight in table.items()
+        for ending, form in weight.tensors("float32").items()
+    }
+
+
+def summed_over_ranks(part, stored, folder, normed, tp_size, expert_parallel, quantization=None):
     stored = {f"{LAYER}.{name}": tensor for name, tensor in stored.items()}
     save_file(stored, folder / "model.safetensors")
     total = torch.zeros_like(normed.x)
     for tp_rank in range(tp_size):
         shard = Shard(0, 1, tp_rank, tp_size, range(1), expert_parallel)
-        table = part.weights(shard)
-        tensors = {
-            name + ending: torch.empty(form.shape, dtype=getattr(torch, form.dtype))
-            for name, weight in table.items()
-            for ending, form in weight.tensors("float32").items()
-        }
+        table = with_schemes(part.weights(shard), quantization)
+        tensors = allocated(table)
         load_weights(Checkpoint(folder), table, tensors, tied_embeddings=False)
         rank = RankWeights(shard, table, tensors, TorchOps(), SimpleNamespace())
         total += part.load(rank)(normed).compute(None)

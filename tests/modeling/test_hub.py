@@ -124,12 +124,12 @@ def test_a_gated_model_takes_the_token(hub):
     assert LocalEngine(NAME, hf_token="hf_secret\r\n").runner.setup.model.commit == hub.main
 
 
-@pytest.mark.parametrize("asked", [None, "fp8"])
-def test_modelopt_is_refused_before_its_weights_download(hub, tiny, tmp_path, asked):
+@pytest.mark.parametrize("asked", [None, "modelopt"])
+def test_an_unknown_format_is_refused_before_its_weights_download(hub, tiny, tmp_path, asked):
     folder = shutil.copytree(tiny, tmp_path / "modelopt")
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "MXFP8"}}')
     hub.publish(folder)
-    with pytest.raises(StartupError, match=r"hf_quant_config\.json .* quant_method is modelopt"):
+    with pytest.raises(StartupError, match=r"hf_quant_config\.json .* quant_algo is MXFP8"):
         read_quantization(settings(quantization=asked))
     assert not any(path.endswith(".safetensors") for path in hub.requests)
 

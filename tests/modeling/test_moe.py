@@ -103,7 +103,7 @@ def test_quantized_experts_stay_packed_and_match_their_twin(folders, family, nam
     assert tensors["model.layers.2.experts.gate_up"].dtype == torch.uint8
 
 
-@pytest.mark.parametrize("name", ["gptq-asymmetric", "gptq-desc-act", "awq", "fp8"])
+@pytest.mark.parametrize("name", ["gptq-asymmetric", "gptq-desc-act", "awq", "fp8", "nvfp4"])
 def test_a_quantized_router_is_unpacked(folders, name, tmp_path):
     """GPTQModel and AutoAWQ take it for one more linear layer, unless they are told otherwise."""
 

@@ -25,6 +25,7 @@ from tests.support.quantized import copy_with, quantize, with_compressed_tensors
 
 PROMPTS = [models.random_tokens(length, seed=length) for length in (1, 45)]
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
+CT_FP4, E4M3 = {"num_bits": 4, "type": "float"}, torch.float8_e4m3fn
 FORMATS = {
     "gptq": GPTQ,
     "gptq-asymmetric": GPTQ | {"sym": False, "group_size": 64},
@@ -38,6 +39,10 @@ FORMATS = {
     "ct-asymmetric": {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},
     "ct-int8": {"num_bits": 8, "strategy": "channel"},
     "ct-fp8": {"num_bits": 8, "type": "float", "strategy": "channel"},
+    "ct-nvfp4": CT_FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": E4M3},
+    "ct-mxfp4": CT_FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
+    "modelopt-fp8": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]},
 }
 W = 0xF9A50C31 - 2**32
 GATE_UP = "model.layers.0.mlp.gate_up"
@@ -85,11 +90,12 @@ def test_known_words(tmp_path, storage, tensors, expected):
     save_file(typed, tmp_path / "model.safetensors")
     shape = len(expected), len(expected[0])
     stored = StoredLinear(Checkpoint(tmp_path), "m", *shape, Scheme(storage, "int4"), "cpu")
-    codes, scales, zeros = stored.unpack(*map(range, shape))
+    codes, scales, zeros, _ = stored.unpack(*map(range, shape))
     assert ((codes.T.float() - zeros) * scales).T.tolist() == expected
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# ModelOpt's FP8 differs from the other only in its config, which `test_fp4` covers.
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "modelopt-fp8"])
 def test_a_format_equals_its_twin_on_one_rank_and_on_two(tmp_path, name):
     folder, twin = checkpoints(tmp_path, name)
     with logged() as warnings:
@@ -154,7 +160,7 @@ def test_fp8_on_loading_halves_the_matrices(tiny):
     assert (plain.element_size(), eight.element_size()) == (2, 1)
 
 
-@pytest.mark.parametrize("name", ["gptq-desc-act", "fp8-blocks"])
+@pytest.mark.parametrize("name", ["gptq-desc-act", "fp8-blocks", "nvfp4"])
 def test_dummy_weights_need_only_the_config(tmp_path, name):
     folder, _ = checkpoints(tmp_path, name)
     (folder / "model.safetensors").unlink()
@@ -235,7 +241,7 @@ def test_an_unsupported_variant_is_named(sound, config, asked, message):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["gptq-desc-act", "gptq-8-bits", "awq", "fp8-blocks"])
+@pytest.mark.parametrize("name", ["gptq-desc-act", "gptq-8-bits", "awq", "fp8-blocks", "nvfp4"])
 def test_a_format_through_cuda_graphs(tmp_path, name):
     folder, twin = checkpoints(tmp_path, name, "glm", hidden_size=192, head_dim=32)
     settings = {"device": "cuda", "dtype": "half", "max_num_batched_tokens": 32}

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.fp4 import nvfp4
+
 AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -67,9 +69,13 @@ def fp8(weight, config):
     return stored, stored["weight"].float() * each
 
 
+def modelopt(weight, config):
+    return nvfp4(weight) if config["quant_algo"] == "NVFP4" else fp8(weight, config)
+
+
 def quantize(source, folder, config, wanted=lambda module: module.endswith("_proj")):
     """Returns the quantized checkpoint's folder, and its twin's."""
-    write = {"gptq": gptq, "awq": awq, "fp8": fp8}[config["quant_method"]]
+    write = {"gptq": gptq, "awq": awq, "fp8": fp8, "modelopt": modelopt}[config["quant_method"]]
     tensors = load_file(source / "model.safetensors")
     twins = dict(tensors)
     for name in twins:
@@ -92,7 +98,7 @@ def with_compressed_tensors(source, folder, weights):
     """The same pair, written by that format's own library."""
     from compressed_tensors import quantization as ct
     from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source)
@@ -104,11 +110,17 @@ def with_compressed_tensors(source, folder, weights):
         if scheme := getattr(module, "quantization_scheme", None):
             weight, args = module.weight.data, scheme.weights
             groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
-            scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), args)
+            overall = None
+            if hasattr(module, "weight_global_scale"):
+                overall = generate_gparam(weight.min(), weight.max())
+                module.weight_global_scale.data = overall
+            scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), args, overall)
             module.weight_scale.data = scale
             if hasattr(module, "weight_zero_point"):
                 module.weight_zero_point.data = zero
-            twins[f"{name}.weight"] = ct.fake_quantize(weight, scale, zero, args)
+            twins[f"{name}.weight"] = ct.fake_quantize(
+                weight, scale, zero, args, global_scale=overall
+            )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     quantized = copy_with(source, folder / "quantized", model.state_dict())

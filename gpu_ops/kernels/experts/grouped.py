@@ -72,6 +72,7 @@ def multiply(
         x_scales,
         weight,
         factors,
+        stacked.packing.output_scales if stacked.packing else None,
         stacked.bias,
         lists.counts,
         lists.pairs,
@@ -132,6 +133,7 @@ def _grouped_product(
     x_scales: tl.tensor,  # With these, `x` is FP8 and so are the products.
     weight: tl.tensor,
     factors: tl.tensor,
+    output_scales: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
     pair_lists: tl.tensor,
@@ -196,6 +198,7 @@ def _grouped_product(
             x_row,
             weight,
             factors,
+            output_scales,
             row,
             split=0,
             splits=1,

@@ -36,8 +36,10 @@ _PACKED = Tiling(8, 32, 1, unroll=2), Tiling(4, 256, 8, unroll=3)
 
 
 def suits(experts: Experts) -> bool:
-    """Whether the inputs are in their own order, and each vector of weights has one scale."""
+    """Whether the inputs are in their own order, and each vector has one scale, not FP4's."""
     packings = experts.gate_up.packing, experts.down.packing
+    if any(packing and packing.codes == "fp4" for packing in packings):
+        return False
     return all(p is None or (p.order is None and p.group % _VECTOR.value == 0) for p in packings)
 
 

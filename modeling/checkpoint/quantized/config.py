@@ -6,18 +6,41 @@ from typing import Any
 
 from contracts.errors import StartupError
 from contracts.weight_schemes import Codes, Quantization, Scheme
+from modeling.checkpoint.wrappers import plain_name
 
 Config = dict[str, Any]
 Rules = Iterator[tuple[str, Scheme | None]]
 
 _IN_LAYERS = r"model\.layers\."
+# vLLM's names for a method together with one of its variants or kernels.
+_OTHER_NAMES = {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+_COMPRESSED_FP4 = {
+    "mxfp4-pack-quantized": Scheme("mxfp4-pack-quantized", "fp4", 32),
+    "nvfp4-pack-quantized": Scheme("nvfp4-pack-quantized", "fp4", 16),
+}
+# By `quant_algo`. Those that differ only in how they round activations are the same here.
+_MODELOPT = {
+    "FP8": Scheme("plain", "fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("plain", "fp8"),
+    "FP8_PB_WO": Scheme("plain", "fp8", 128, 128),
+    "NVFP4": Scheme("modelopt-nvfp4", "fp4", 16),
+    "W4A16_NVFP4": Scheme("modelopt-nvfp4", "fp4", 16),
+}
 
 
 def describe_quantization(config: Config, source: str, asked: str | None) -> Quantization | None:
     """`config` came from the file `source`, and is empty for 16-bit weights."""
-    only_kv = config.get("kv_cache_scheme") and not config.get("config_groups")
+    names_weights = config.get("config_groups") or config.get("quant_algo")
+    only_kv = config.get("kv_cache_scheme") and not names_weights
     found = str(config.get("quant_method")).lower() if config and not only_kv else None
-    method = asked.removesuffix("_marlin") if asked else found
+    method = asked or found
+    if method:
+        method = _OTHER_NAMES.get(method, method)
     if found and found not in _READERS:
         raise StartupError(
             f"The quantization in {source} is not supported: quant_method is {found}, not "
@@ -81,6 +104,48 @@ def _fp8(config: Config) -> Rules:
     yield _IN_LAYERS, Scheme("plain", "fp8", _group(group), rows)
 
 
+def _mxfp4(config: Config) -> Rules:
+    """As in transformers, only gpt-oss's stacked experts are stored so."""
+    if names := config.get("modules_to_not_convert"):
+        yield _modules_like(names), None
+    yield rf"{_IN_LAYERS}.*\.experts$", Scheme("mxfp4", "fp4", 32)
+
+
+def _modelopt(config: Config) -> Rules:
+    # Another kind of cache would have KV scales that don't suit an FP8 pool.
+    _require(
+        "kv_cache_quant_algo", str(config.get("kv_cache_quant_algo") or "FP8").upper(), ("FP8",)
+    )
+    # The oldest exports have no such list, and leave only the head in 16 bits.
+    if names := config.get("ignore", config.get("exclude_modules", ["lm_head"])):
+        yield _modules_like(names), None
+    if str(config["quant_algo"]).upper() != "MIXED_PRECISION":
+        yield f"{_IN_LAYERS}|lm_head", _modelopt_scheme(config)
+        return
+    by_scheme: dict[Scheme, list[str]] = {}
+    for name, entry in config["quantized_layers"].items():
+        # A vision tower or a prediction layer isn't loaded, so it may be in any format.
+        if re.match(f"{_IN_LAYERS}|lm_head", plain_name(name)):
+            by_scheme.setdefault(_modelopt_scheme(entry), []).append(name)
+    for scheme, modules in by_scheme.items():
+        yield rf"{_any_of(modules)}(?:\.|$)", scheme
+
+
+def _modelopt_scheme(entry: Config) -> Scheme:
+    algorithm = str(entry["quant_algo"]).upper()
+    _require("quant_algo", algorithm, tuple(_MODELOPT))
+    scheme = _MODELOPT[algorithm]
+    if scheme.codes == "fp4":
+        _require("group_size", entry.get("group_size") or scheme.group, (scheme.group,))
+    return scheme
+
+
+def _modules_like(globs: list[str]) -> str:
+    """A pattern for these modules and all inside them. In their names, * stands for anything."""
+    either = _any_of(globs).replace(re.escape("*"), ".*")
+    return rf"(?:.*\.)?{either}(?:\.|$)"
+
+
 def _compressed_tensors(config: Config) -> Rules:
     sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
     _require("sparsity_config.format", sparsity, ("dense",))
@@ -107,7 +172,14 @@ def _target_rules(targets: list[str], scheme: Scheme | None) -> Rules:
 
 def _compressed_scheme(weights: Config, storage: str) -> Scheme:
     plain = ("float-quantized", "int-quantized", "naive-quantized")
-    _require("format", storage, ("pack-quantized", *plain))
+    scattered = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+    _require("format", storage, ("pack-quantized", *plain, *_COMPRESSED_FP4))
+    if fp4 := _COMPRESSED_FP4.get(storage):
+        _require("group_size", weights["group_size"], (fp4.group,))
+        _require("symmetric", weights.get("symmetric", True), (True,))
+        if scattered:
+            raise ValueError("its FP4 groups are scattered by actorder")
+        return fp4
     _require("strategy", weights["strategy"], ("tensor", "channel", "group", "block"))
     rows, group = weights.get("block_structure") or (1, weights.get("group_size") or 0)
     symmetric = weights.get("symmetric", True)
@@ -117,7 +189,6 @@ def _compressed_scheme(weights: Config, storage: str) -> Scheme:
         return Scheme("plain", "fp8" if weights["type"] == "float" else "int8", _group(group), rows)
     _require("type", weights["type"], ("int",))
     codes = _integers(weights["num_bits"])
-    scattered = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
     return Scheme("pack-quantized", codes, _group(group), rows, scattered, symmetric)
 
 
@@ -147,4 +218,6 @@ _READERS: dict[str, Callable[[Config], Rules]] = {
     "awq": _awq,
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
 }

@@ -1,5 +1,6 @@
 """Each quantized format's tensors, unpacked to one form: weight = (code - zero) * scale."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from contracts.arithmetic import ceil_div
 from contracts.weight_schemes import Scheme, Storage
-from gpu_ops.weight_layout import to_fp8
+from gpu_ops.weight_layout import fp4_values, to_fp8
 from modeling.checkpoint.reader import Checkpoint
+from modeling.checkpoint.slices import Slice
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the field of a word that holds each of its outputs
 
@@ -19,6 +21,7 @@ class Unpacked(NamedTuple):
     codes: Tensor  # uint8 [outputs, inputs]
     scales: Tensor  # [all groups, outputs]
     zeros: Tensor | int = 0  # the same
+    global_scale: float = 1.0  # NVFP4's, which multiplies all the others
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class StoredLinear:
     inputs: int
     scheme: Scheme
     device: torch.device
+    stacked: Slice | None = None  # which matrix it is, if a tensor holds many experts'
 
     @property
     def groups(self) -> range:
@@ -43,8 +47,10 @@ class StoredLinear:
 
     def to_floats(self) -> Tensor:
         """The whole matrix in float32."""
-        codes, scales, zeros = self.unpack(range(self.outputs), range(self.inputs))
+        codes, scales, zeros, global_scale = self.unpack(range(self.outputs), range(self.inputs))
         groups = self.input_order().argsort().to(self.device) // (self.scheme.group or self.inputs)
+        if self.scheme.codes == "fp4":
+            return fp4_values(codes) * scales[groups].T * global_scale
         values = codes.view(torch.float8_e4m3fn) if self.scheme.codes == "fp8" else codes
         offsets = zeros if isinstance(zeros, int) else zeros[groups].T
         return (values.float() - offsets) * scales[groups].T
@@ -98,10 +104,53 @@ class StoredLinear:
         shape = (ceil_div(self.outputs, shared), len(self.groups))
         if len(self.groups) == 1 and scales.numel() in (1, shape[0]):
             scales = scales.reshape(-1, 1).expand(shape)
+        if scales.shape == (shape[0], 1, shape[1], 1):  # ModelOpt's blocks
+            scales = scales.reshape(shape)
         if scales.shape != shape:
             problem = f"has shape {tuple(scales.shape)}, but config.json implies {shape}"
             raise self.checkpoint.error(name, problem)
         return scales[torch.arange(rows.start, rows.stop) // shared].T.to(self.device)
+
+    def typed(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], *spans: range) -> Tensor:
+        if self.stacked:
+            expert = range(self.stacked.expert, self.stacked.expert + 1)
+            tensor = self.checkpoint.read(name, (self.stacked.stack, *shape), expert, *spans)[0]
+        else:
+            tensor = self.checkpoint.read(name, shape, *spans)
+        if tensor.dtype != dtype:
+            raise self.checkpoint.wrong_type(name, tensor.dtype, str(dtype))
+        return tensor.to(self.device)
+
+    def fp4_codes(self, name: str, rows: range, columns: range) -> Tensor:
+        """A byte holds two, and its low half is the even input's."""
+        # Stacked experts have an axis for their groups, so they are read in whole groups.
+        unit = self.scheme.group if self.stacked else 2
+        units = range(columns.start // unit, ceil_div(columns.stop, unit))
+        shape = (self.outputs, self.inputs // unit, *([unit // 2] if self.stacked else []))
+        pairs = self.typed(name, torch.uint8, shape, rows, units)
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
+        return codes.narrow(1, columns.start % unit, len(columns))
+
+    def mxfp4_scales(self, name: str, rows: range) -> Tensor:
+        """Each is only a float32's exponent."""
+        exponents = self.typed(name, torch.uint8, (self.outputs, len(self.groups)), rows)
+        return self._checked(name, (exponents.int() << 23).view(torch.float32)).T
+
+    def nvfp4_scales(self, rows: range) -> Tensor:
+        name, shape = f"{self.module}.weight_scale", (self.outputs, len(self.groups))
+        return self._checked(name, self.typed(name, torch.float8_e4m3fn, shape, rows).float()).T
+
+    def scalar(self, ending: str) -> float:
+        name = f"{self.module}.{ending}"
+        values = self.checkpoint.read(name, None).flatten().tolist()
+        if len(values) != 1 or not 0 < values[0] < math.inf:
+            raise self.checkpoint.error(name, "is not one positive scale")
+        return values[0]
+
+    def _checked(self, name: str, scales: Tensor) -> Tensor:
+        if not ((scales >= 0) & (scales < math.inf)).all():
+            raise self.checkpoint.error(name, "has a scale that is negative or not a number")
+        return scales
 
 
 def quantize_to_fp8(weight: Tensor, groups: int) -> Unpacked:
@@ -144,10 +193,35 @@ def _plain(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
     raise stored.checkpoint.wrong_type(name, weight.dtype, scheme.codes)
 
 
+def _stacked_mxfp4(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    assert stored.stacked
+    codes = stored.fp4_codes(f"{stored.stacked.name}_blocks", rows, columns)
+    return Unpacked(codes, stored.mxfp4_scales(f"{stored.stacked.name}_scales", rows))
+
+
+def _compressed_mxfp4(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    codes = stored.fp4_codes(f"{stored.module}.weight_packed", rows, columns)
+    return Unpacked(codes, stored.mxfp4_scales(f"{stored.module}.weight_scale", rows))
+
+
+def _modelopt_nvfp4(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    codes = stored.fp4_codes(f"{stored.module}.weight", rows, columns)
+    return Unpacked(codes, stored.nvfp4_scales(rows), 0, stored.scalar("weight_scale_2"))
+
+
+def _compressed_nvfp4(stored: StoredLinear, rows: range, columns: range) -> Unpacked:
+    codes = stored.fp4_codes(f"{stored.module}.weight_packed", rows, columns)
+    return Unpacked(codes, stored.nvfp4_scales(rows), 0, 1 / stored.scalar("weight_global_scale"))
+
+
 _UNPACKERS: dict[Storage, Callable[[StoredLinear, range, range], Unpacked]] = {
     "gptq": _gptq,
     "gptq_v2": _gptq,
     "awq": _awq,
     "pack-quantized": _pack_quantized,
     "plain": _plain,
+    "mxfp4": _stacked_mxfp4,
+    "modelopt-nvfp4": _modelopt_nvfp4,
+    "mxfp4-pack-quantized": _compressed_mxfp4,
+    "nvfp4-pack-quantized": _compressed_nvfp4,
 }

@@ -1,9 +1,13 @@
 """Copying quantized weights from any format into the one layout that the kernels read."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from gpu_ops.weight_layout import pack
+from contracts.arithmetic import ceil_div
+from contracts.weight_schemes import Codes
+from gpu_ops.weight_layout import pack, pack_fp4_scales
 from modeling.checkpoint.quantized.formats import StoredLinear, Unpacked, quantize_to_fp8
 from modeling.checkpoint.reader import Checkpoint
 from modeling.checkpoint.slices import Slice, Weight
@@ -12,49 +16,73 @@ from modeling.checkpoint.slices import Slice, Weight
 WEIGHTS_AT_A_TIME = 2**23
 
 
+class _Target(NamedTuple):
+    codes: Tensor
+    factors: Tensor
+    output_scales: Tensor | None
+
+
 def repack(checkpoint: Checkpoint, name: str, weight: Weight, tensors: dict[str, Tensor]) -> None:
     matrices = weight.matrices
-    codes = tensors[name].chunk(len(matrices))
-    factors = tensors[f"{name}.factors"].chunk(len(matrices), dim=1)
+    target = _Target(
+        tensors[name], tensors[f"{name}.factors"], tensors.get(f"{name}.output_scales")
+    )
     for index, slices in enumerate(matrices):
-        order = _repack_matrix(checkpoint, weight, slices, codes[index], factors[index])
+        first_row = index * len(target.codes) // len(matrices)
+        order = _repack_matrix(checkpoint, weight, slices, target, first_row)
         if (orders := tensors.get(f"{name}.order")) is not None:
             orders.view(len(matrices), -1)[index] = order
 
 
 def _repack_matrix(
-    checkpoint: Checkpoint, weight: Weight, slices: list[Slice], codes: Tensor, factors: Tensor
+    checkpoint: Checkpoint, weight: Weight, slices: list[Slice], target: _Target, row: int
 ) -> Tensor:
     """Returns the checkpoint's number for each input, in the order that they now lie in."""
     assert weight.scheme
-    scheme, (inputs, columns), device = weight.scheme, weight.columns, codes.device
+    scheme, (inputs, columns), device = weight.scheme, weight.columns, target.codes.device
     # The checkpoint's group for each group in memory.
-    starts = columns.start + weight.group * torch.arange(len(factors), device=device)
+    count = ceil_div(weight.padded_inputs, weight.group)
+    starts = columns.start + weight.group * torch.arange(count, device=device)
     groups = starts.clamp(max=inputs - 1) // (scheme.group or inputs)
     linears = [
-        StoredLinear(checkpoint, part.module, part.whole[0], inputs, scheme, device)
+        StoredLinear(
+            checkpoint,
+            part.module,
+            part.whole[0],
+            inputs,
+            scheme,
+            device,
+            part if part.stack else None,
+        )
         for part in slices
     ]
     order = _shared_order(checkpoint, linears, columns)
-    step, row = max(1, WEIGHTS_AT_A_TIME // inputs), 0
+    step = max(1, WEIGHTS_AT_A_TIME // inputs)
     for part, linear in zip(slices, linears, strict=True):
         for first in range(0, part.shape[0], step):
             outputs = part.spans[0][first : first + step]
-            if part.stack:
+            if part.stack and scheme.storage != "mxfp4":
                 unpacked = _quantize_stacked(checkpoint, part, outputs, linear)
             elif scheme.act_order:
                 unpacked = linear.unpack(outputs, range(inputs))
                 unpacked = unpacked._replace(codes=unpacked.codes[:, order.to(device)])
             else:
                 unpacked = linear.unpack(outputs, columns)
-            rows = slice(row, row + len(outputs))
-            codes[rows] = pack(unpacked.codes, scheme.codes)
-            factors[:, rows, 0] = unpacked.scales[groups]
-            if scheme.codes != "fp8":
-                zeros = unpacked.zeros
-                factors[:, rows, 1] = zeros if isinstance(zeros, int) else zeros[groups]
-            row = rows.stop
+            _store(unpacked, scheme.codes, groups, target, slice(row, row + len(outputs)))
+            row += len(outputs)
     return order
+
+
+def _store(unpacked: Unpacked, kind: Codes, groups: Tensor, target: _Target, rows: slice) -> None:
+    factors, scales, zeros = target.factors, unpacked.scales[groups], unpacked.zeros
+    target.codes[rows] = pack(unpacked.codes, kind)
+    if target.output_scales is not None:
+        factors[:, rows], by_output = pack_fp4_scales(scales.unflatten(0, (len(factors), -1)))
+        target.output_scales[rows] = by_output * unpacked.global_scale
+        return
+    factors[:, rows, 0] = scales
+    if kind != "fp8":
+        factors[:, rows, 1] = zeros if isinstance(zeros, int) else zeros[groups]
 
 
 def _shared_order(checkpoint: Checkpoint, linears: list[StoredLinear], columns: range) -> Tensor:
@@ -70,7 +98,7 @@ def _shared_order(checkpoint: Checkpoint, linears: list[StoredLinear], columns: 
 def _quantize_stacked(
     checkpoint: Checkpoint, part: Slice, outputs: range, linear: StoredLinear
 ) -> Unpacked:
-    """No quantized format stacks its experts, so these are floats, for `--quantization fp8`."""
+    """Only MXFP4 stacks quantized experts, so these are floats, for `--quantization fp8`."""
     if linear.scheme.codes != "fp8":
         raise checkpoint.error(part.name, "is not quantized, but config.json says that it is")
     first = part.spans[0].index(outputs.start)
