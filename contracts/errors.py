@@ -10,7 +10,7 @@ class WeightsChangedError(StartupError):
 
 
 class RequestError(Exception):
-    """A request was refused or failed. It becomes an OpenAI error object."""
+    """A request was refused or failed. Each dialect of the API has its own form for it."""
 
     def __init__(
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None
@@ -20,3 +20,10 @@ class RequestError(Exception):
         self.status = status
         self.param = param
         self.code = code
+
+
+class PromptTooLongError(RequestError):
+    """A prompt leaves no room for an answer in the model's context."""
+
+    tokens = 0  # that it has, at least
+    most_tokens = 0  # that it may have

@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 
 from contracts.errors import RequestError
 
+Json = dict[str, Any]
+
 _MOST_FIELDS = 512
 
 

@@ -26,15 +26,19 @@ class Gate:
                 scope = {**scope, "root_path": scope.get("root_path", "") + self._prefix}
             if self._keys and _route_path(scope) not in _OPEN_PATHS and not self._admits(scope):
                 message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
-                app = error_response(RequestError(message, 401, code="invalid_api_key"))
+                error = RequestError(message, 401, code="invalid_api_key")
+                app = error_response(error, scope["path"])
         await app(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients send the second header, and some of them both.
+        keys = [bearer] if scheme.lower() == "bearer" else []
+        keys += headers.getlist("x-api-key")[:1]
         # Latin-1 gives back the header's bytes. As text, the last byte of "à" would be a space.
-        given = _digest(key.encode("latin-1").strip())
-        matches = [hmac.compare_digest(given, known) for known in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+        given = [_digest(key.encode("latin-1").strip()) for key in keys]
+        return any(hmac.compare_digest(key, known) for key in given for known in self._keys)
 
 
 def _route_path(scope: Scope) -> str:

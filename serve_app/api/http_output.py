@@ -9,7 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from contracts.errors import RequestError
-from serve_app.api.openai.errors import error_object
+from serve_app.api.messages import errors as messages_errors
+from serve_app.api.openai import errors as openai_errors
 from serve_app.api.reply import Reply
 
 UNENFORCED_HEADER = "x-stillup-unenforced"
@@ -26,9 +27,11 @@ def json_response(
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-def error_response(error: RequestError) -> Response:
+def error_response(error: RequestError, path: str) -> Response:
+    """In the form that a client of that path expects."""
+    dialect = messages_errors if "/v1/messages" in path else openai_errors
     headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return json_response(error_object(error), error.status, headers)
+    return json_response(dialect.error_object(error), error.status, headers)
 
 
 async def respond(reply: Reply, stream: bool) -> Response:
@@ -65,4 +68,4 @@ class EventStream(Response):
                 data = reply.encode(reply.failure(error), last=True)
                 await send({"type": "http.response.body", "body": data})
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope["path"])(scope, receive, send)

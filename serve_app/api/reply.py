@@ -3,13 +3,11 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from typing import Any
 
 from contracts.errors import RequestError
+from serve_app.api.fields import Json
 from serve_app.api.neutral.events import Delta
 from serve_app.api.neutral.service import Prepared
-
-Json = dict[str, Any]
 
 # While the engine recovers, a stream that has not begun keeps back its status, so that it can still
 # be a plain 503. It can't for long, since proxies commonly give up after a silent minute.

@@ -23,6 +23,7 @@ from serve_app.api.http_output import (
     json_response,
     respond,
 )
+from serve_app.api.messages.routes import add_messages_routes
 from serve_app.api.neutral.service import Service
 from serve_app.api.openai.bodies import (
     ChatBody,
@@ -62,6 +63,8 @@ def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> F
         async with bodies.read(request, partial(validated, ChatBody)) as body:
             reply = ChatReply(await service.chat(body), body)
         return await respond(reply, body.stream)
+
+    add_messages_routes(app, service, bodies)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -111,7 +114,7 @@ def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> F
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     @app.exception_handler(ClientDisconnect)
     async def hung_up(request: Request, error: ClientDisconnect) -> Response:
@@ -120,6 +123,6 @@ def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> F
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}"
-        return error_response(RequestError(message, error.status_code))
+        return error_response(RequestError(message, error.status_code), request.scope["path"])
 
     return app

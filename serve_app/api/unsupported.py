@@ -48,8 +48,9 @@ WITHOUT_EFFECT = frozenset(
 )
 
 
-def refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, way_out in REFUSED.items():
+def refuse_unsupported(fields: dict[str, Any], more: dict[str, str] | None = None) -> None:
+    """`more` has a dialect's own such fields."""
+    for name, way_out in (REFUSED | more if more else REFUSED).items():
         value = fields.get(name)
         # An empty object is how a client turns on web search with its defaults.
         if value or (name == "web_search_options" and value is not None):

@@ -17,13 +17,14 @@ MAX_MESSAGES = 2**15
 MAX_PARTS = 2**16  # content parts and tool calls, in all of a chat's messages together
 MAX_TOOLS = 1024
 
+FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(Fields):
     model_config = ConfigDict(extra="allow")
 
-    name: Annotated[str, Field(min_length=1, max_length=256)]
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = Field(
         default=None,

@@ -31,8 +31,6 @@ def call(name, **arguments):
 class ScriptedEngine:
     """Each choice gets the next script: texts, silences, and perhaps an error at the end."""
 
-    context, state = 4096, "serving"
-
     def __init__(self, settings, text):
         self.settings, self._text = settings, text
         self.names = settings.served_model_name
@@ -40,6 +38,10 @@ class ScriptedEngine:
         self.metrics = Metrics(self.names[0], "scripted")
         self.request_ids, self.seeds = itertools.count(), random.Random(0)
         self.streams = self
+        self.reset()
+
+    def reset(self):
+        self.context, self.state = 4096, "serving"
         self.scripts, self.submissions, self.playing = deque(), [], {}
         self.refusal, self.cached_tokens, self.tokens_at_once = None, 0, 1
 

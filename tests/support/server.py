@@ -68,6 +68,14 @@ class Api:
         key = self.http.headers.get("Authorization", "Bearer none").split()[1]
         return OpenAI(base_url=f"{self.http.base_url}/v1", api_key=key, max_retries=0)
 
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic
+
+        return Anthropic(
+            base_url=str(self.http.base_url), api_key="none", max_retries=0, timeout=600
+        )
+
     def healthy(self):
         with suppress(httpx.TransportError):
             return self.http.get("/health", timeout=2).status_code == 200

@@ -100,6 +100,13 @@ class Generation:
         return all(choice.ending for choice in self._choices)
 
     @property
+    def ran_out_of_context(self) -> bool:
+        """Whether the first choice has filled the context before it reached `max_tokens`."""
+        answer_tokens = self._choices[0].read
+        is_full = len(self.prompts[0]) + answer_tokens >= self._engine.context
+        return is_full and answer_tokens != self._request.max_tokens
+
+    @property
     def is_held_up(self) -> bool:
         return self._engine.state in ("recovering", "failed")
 

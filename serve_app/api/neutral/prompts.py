@@ -6,7 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from contracts.errors import RequestError
+from contracts.errors import PromptTooLongError, RequestError
+from serve_app.api.neutral.agent_requests import AgentRequest, SystemMessages
 from serve_app.api.neutral.request_params import check_token_ids
 from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
 from serve_app.text.chat_template import ChatTemplate
@@ -23,7 +24,7 @@ T = TypeVar("T")
 class Prompts:
     def __init__(self, text: Text, template: ChatTemplate, context: int, vocab: int) -> None:
         self._text, self._context, self._vocab = text, context, vocab
-        self._template = template
+        self._template, self._system_messages = template, SystemMessages(template.render)
         # Large texts queue behind each other, and never before small ones.
         self._large = ThreadPoolExecutor(1, "large-prompts")
 
@@ -31,7 +32,13 @@ class Prompts:
         items = len(chat.messages) + len(chat.tools) + len(chat.documents)
         items += sum(len(message.tool_calls) for message in chat.messages)
         size = items * _MESSAGE_SIZE + sum(len(message.content) for message in chat.messages)
-        return await self._off_loop(lambda: self._template.render(chat), size)
+
+        def render() -> str:
+            if isinstance(chat, AgentRequest):
+                return self._template.render(self._system_messages.in_place(chat))
+            return self._template.render(chat)
+
+        return await self._off_loop(render, size)
 
     async def tokens_for(
         self, prompt: str | list[int], request: ChatRequest | CompletionRequest, param: str
@@ -60,7 +67,7 @@ class Prompts:
         """The tokens need not fit the context, unless they would by far not."""
         fewest = self._text.fewest_tokens(text)
         if fewest > max(self._context, _LARGE // 8) and not may_overflow:
-            raise self._too_long(f"at least {fewest}", param)
+            raise self._too_long(fewest, param, is_exact=False)
         return await self._off_loop(
             lambda: self._text.encode(without_lone_surrogates(text), add_special_tokens), len(text)
         )
@@ -93,17 +100,20 @@ class Prompts:
         if not tokens:
             raise RequestError(f"{param} is empty.", param=param)
         if len(tokens) >= self._context:
-            raise self._too_long(str(len(tokens)), param)
+            raise self._too_long(len(tokens), param, is_exact=True)
         check_token_ids(tokens, self._vocab, param)
         return array("i", tokens)
 
-    def _too_long(self, count: str, param: str) -> RequestError:
-        return RequestError(
+    def _too_long(self, tokens: int, param: str, is_exact: bool) -> RequestError:
+        count = tokens if is_exact else f"at least {tokens}"
+        error = PromptTooLongError(
             f"This model's maximum context length is {self._context} tokens. However, the "
             f"request's {param} has {count} tokens, which leaves no room for an answer.",
             param=param,
             code="context_length_exceeded",
         )
+        error.tokens, error.most_tokens = tokens, self._context - 1
+        return error
 
     async def _off_loop(self, work: Callable[[], T], size: int) -> T:
         threads = self._large if size > _LARGE else None

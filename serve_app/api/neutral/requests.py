@@ -38,6 +38,11 @@ def _stop_list(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=1024)]], BeforeValidator(_stop_list), at_most(256)
+]
+
+
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None  # OpenAI's wrapper, or by mistake the schema itself
@@ -89,9 +94,7 @@ class GenerationRequest(Fields):
     thinking_token_budget: Annotated[int, Field(ge=-1)] = -1  # -1 is no limit
     min_tokens: Count = 0
     seed: int | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=1024)]], BeforeValidator(_stop_list), at_most(256)
-    ] = []
+    stop: Stops = []
     stop_token_ids: Annotated[TokenIds, at_most(1024)] = []
     ignore_eos: bool = False
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1 is what fits

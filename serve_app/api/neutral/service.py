@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from contracts.errors import RequestError
+from serve_app.api.neutral.agent_requests import AgentRequest, leave_out_unusable
 from serve_app.api.neutral.choices import Generation
 from serve_app.api.neutral.prompts import Prompts
 from serve_app.api.neutral.request_params import sampling_for
@@ -22,7 +23,7 @@ class Prepared(NamedTuple):
     generation: Generation
     model: str  # the name that the request used
     text: Text
-    unenforced: list[str]  # keywords of the request's schemas
+    unenforced: list[str]  # keywords of the request's schemas, and what was left out of it
     prompt_texts: list[str]  # a chat as it was rendered, or a completion's prompts if it echoes
 
 
@@ -46,6 +47,12 @@ class Service:
         rendered = await self.prompts.render(prompt)
         return await self.prompts.encode(rendered, add_special_tokens, "messages")
 
+    async def count_tokens(self, request: AgentRequest) -> int:
+        """Of the prompt that `chat` would make."""
+        self.model_name(request.model)
+        leave_out_unusable(request, self.text)
+        return len(await self.tokenize(request, request.add_special_tokens))
+
     async def complete(self, request: CompletionRequest) -> Prepared:
         name, prompts, echoes = self.model_name(request.model), [], []
         for given in request.prompt:
@@ -61,11 +68,14 @@ class Service:
 
     async def chat(self, request: ChatRequest) -> Prepared:
         name = self.model_name(request.model)
+        left_out = (
+            leave_out_unusable(request, self.text) if isinstance(request, AgentRequest) else []
+        )
         rendered = await self.prompts.render(request)
         prompt = await self.prompts.tokens_for(rendered, request, "messages")
         plan = await self._answers.for_chat(request, rendered)
         generation = await self._generation(request, [prompt], plan)
-        return Prepared(generation, name, self.text, plan.unenforced, [rendered])
+        return Prepared(generation, name, self.text, plan.unenforced + left_out, [rendered])
 
     async def _generation(
         self, request: ChatRequest | CompletionRequest, prompts: list[array], plan: AnswerPlan

@@ -7,10 +7,9 @@ from abc import abstractmethod
 from collections import defaultdict
 from typing import Any
 
-import orjson
-
 from contracts.errors import RequestError
 from contracts.requests import Score
+from serve_app.api.fields import Json
 from serve_app.api.neutral.events import CallDelta, Delta, joined
 from serve_app.api.neutral.service import Prepared
 from serve_app.api.openai.bodies import ChatBody, CompletionBody, GenerationBody
@@ -21,7 +20,8 @@ from serve_app.api.openai.logprobs import (
     chat_logprobs,
     prompt_logprobs,
 )
-from serve_app.api.reply import Json, Reply
+from serve_app.api.reply import Reply
+from serve_app.api.sse import KEEP_ALIVE, data_events
 
 _SLOW_SCORES = 500  # more take long enough to write out that other streams would notice
 # Past this many ids and scores in all, only a prompt's first choice repeats those of the prompt.
@@ -44,11 +44,11 @@ class _ChoicesReply(Reply):
         self._opening: Json = {"unenforced": self.unenforced} if self.unenforced else {}
 
     def encode(self, chunks: list[Json], last: bool) -> bytes:
-        events = b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+        events = data_events(chunks)
         return events + b"data: [DONE]\n\n" if last else events
 
     def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+        return KEEP_ALIVE
 
     def failure(self, error: RequestError) -> list[Json]:
         return [error_object(error)]

@@ -3,8 +3,14 @@ import pytest
 from tests.support.scripted import scripted_server
 
 
-@pytest.fixture
-def scripted(tiny):
+@pytest.fixture(scope="package")
+def shared_scripted(tiny):
     with scripted_server(tiny) as server:
         yield server
-        assert not server.engine.playing, "a request was left open"
+
+
+@pytest.fixture
+def scripted(shared_scripted):
+    shared_scripted.engine.reset()
+    yield shared_scripted
+    assert not shared_scripted.engine.playing, "a request was left open"

@@ -1,0 +1,230 @@
+"""The body of a Messages request, and the neutral request that it stands for."""
+
+# Pydantic copies mutable defaults, and ruff can't see that `Fields` is one of its models.
+# ruff: noqa: RUF012
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from contracts.errors import RequestError
+from serve_app.api.fields import Fields, Json, at_most, checked
+from serve_app.api.neutral.agent_requests import AgentRequest, History, agent_request, at_most_parts
+from serve_app.api.neutral.requests import Count, Stops
+from serve_app.api.unsupported import refuse_unsupported
+from serve_app.text.conversation import (
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_TOOLS,
+    FunctionName,
+    ReasoningEffort,
+)
+
+_WHOLE_HISTORY = "Send the whole conversation in messages"
+REFUSED = {
+    "compaction": _WHOLE_HISTORY,
+    "container": "No code is run on the server",
+    "mcp_servers": "Call them from the client, and offer their functions in tools",
+    "resumption": _WHOLE_HISTORY,
+    "thread": _WHOLE_HISTORY,
+}
+# Claude Code's first system block. It differs from request to request, so nothing after it would
+# ever be found in the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+
+
+def _as_blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Part(Fields):
+    """A part of a tool's result."""
+
+    type: str
+    text: str = ""
+    tool_name: str = ""  # of a tool_reference
+
+
+class TextBlock(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any] = {}
+
+
+class ToolResultBlock(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_blocks)] = []
+    is_error: bool = False
+
+
+def _only_known(block: Any) -> Any:
+    known = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+    if isinstance(block, dict) and block.get("type") not in known:
+        raise ValueError(
+            f"only text, thinking and tools are supported, not {block.get('type')!s:.50}"
+        )
+    return block
+
+
+Block = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
+    BeforeValidator(_only_known),
+]
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
+
+
+class Tool(Fields):
+    type: str = "custom"  # Anthropic itself runs or describes the others.
+    name: FunctionName
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: FunctionName | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: ReasoningEffort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(Fields):
+    """The fields that need translating. Others, such as `max_tokens`, have their neutral names."""
+
+    messages: Annotated[
+        list[Turn],
+        Field(min_length=1, fail_fast=True),
+        at_most_parts("content"),
+        at_most(MAX_MESSAGES),
+    ]
+    system: Annotated[
+        list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks), at_most(MAX_PARTS)
+    ] = []
+    tools: Annotated[list[Tool], Field(fail_fast=True), at_most(MAX_TOOLS)] = []
+    tool_choice: ToolChoice = ToolChoice()
+    stop_sequences: Stops = []
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older place of output_config.format
+    context_management: Any = None
+
+
+def neutral_request(fields: Any) -> AgentRequest:
+    if isinstance(fields, dict):
+        refuse_unsupported(fields, REFUSED)
+    body = checked(MessagesBody, fields)
+    history = _history(body)
+    tools = [tool for tool in body.tools if tool.type == "custom"]
+    if len(tools) < len(body.tools):
+        history.left_out.add("hosted_tools")
+    if body.context_management:
+        history.left_out.add("context_management")
+    last = history.messages[-1] if history.messages else {}
+    translated = {
+        "messages": history.messages,
+        # A last turn of the assistant's is the beginning of its answer.
+        "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+        "tools": [{"function": _function(tool)} for tool in tools],
+        "tool_choice": _tool_choice(body.tool_choice),
+        "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
+        "stop": body.stop_sequences or None,
+        "reasoning_effort": body.output_config.effort,
+        "left_out": sorted(history.left_out),
+    }
+    if form := body.output_config.format or body.output_format:
+        translated["response_format"] = {"type": "json_schema", "schema": form.json_schema}
+    if body.thinking and body.thinking.type == "disabled":
+        translated["reasoning_effort"] = "none"
+    elif body.thinking:
+        translated["thinking_token_budget"] = body.thinking.budget_tokens
+    request = agent_request(fields, translated)
+    if body.thinking and body.thinking.type != "disabled":
+        # Most templates have a switch, under one of these two names.
+        switches = {"enable_thinking": True, "thinking": True}
+        request.chat_template_kwargs = switches | request.chat_template_kwargs
+    return request
+
+
+def _history(body: MessagesBody) -> History:
+    history = History()
+    system = [block.text for block in body.system]
+    if system and system[0].startswith(_BILLING_HEADER):
+        system[0] = system[0].partition("\n")[2]
+    if text := "\n".join(filter(None, system)):
+        history.say("system", text)
+    for number, turn in enumerate(body.messages):
+        texts = []
+        for block in turn.content:
+            if isinstance(block, TextBlock):
+                texts.append(block.text)
+            elif isinstance(block, ToolResultBlock) and turn.role == "user":
+                history.result(block.tool_use_id, _result_text(block, history))
+            elif isinstance(block, ThinkingBlock) and turn.role == "assistant":
+                history.think(block.thinking)
+            elif isinstance(block, ToolUseBlock) and turn.role == "assistant":
+                history.call(block.id, block.name, block.input)
+            else:
+                message = f"messages.{number}: a {turn.role} turn can't have a {block.type} block."
+                raise RequestError(message, param="messages")
+        is_empty_beginning = (
+            turn is body.messages[-1] and turn.role == "assistant" and not any(texts)
+        )
+        if texts and not is_empty_beginning:
+            history.say(turn.role, "\n".join(texts))
+    return history
+
+
+def _result_text(result: ToolResultBlock, history: History) -> str:
+    texts = []
+    for part in result.content:
+        if part.type in ("text", "tool_reference"):
+            texts.append(part.text or part.tool_name)
+        else:
+            texts.append(history.in_place_of_media())
+    text = "\n".join(texts)
+    # Templates have no mark for a call that failed.
+    return f"Error: {text}" if result.is_error else text
+
+
+def _function(tool: Tool) -> Json:
+    described = {"name": tool.name, "description": tool.description}
+    return described | {"parameters": tool.input_schema, "strict": tool.strict}
+
+
+def _tool_choice(choice: ToolChoice) -> Json | str:
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if choice.name is None:
+        raise RequestError("tool_choice needs the name of its tool.", param="tool_choice")
+    return {"function": {"name": choice.name}}

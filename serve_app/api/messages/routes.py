@@ -1,0 +1,22 @@
+"""The routes of Messages."""
+
+from fastapi import FastAPI, Request, Response
+
+from serve_app.api.body_reader import BodyReader
+from serve_app.api.http_output import json_response, respond
+from serve_app.api.messages.bodies import neutral_request
+from serve_app.api.messages.replies import MessagesReply
+from serve_app.api.neutral.service import Service
+
+
+def add_messages_routes(app: FastAPI, service: Service, bodies: BodyReader) -> None:
+    @app.post("/v1/messages")
+    async def create_message(request: Request) -> Response:
+        async with bodies.read(request, neutral_request) as chat:
+            reply = MessagesReply(await service.chat(chat))
+        return await respond(reply, chat.stream)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        async with bodies.read(request, neutral_request) as chat:
+            return json_response({"input_tokens": await service.count_tokens(chat)})

@@ -1,0 +1,156 @@
+"""Chats in the agents' dialects, Messages and Responses.
+
+An agent sends the same fields to every model, and its whole history on every turn, so one refusal
+would end its conversation for good. What it can do without is therefore left out, and named to the
+client, where a chat completion would get a 400.
+"""
+
+# Pydantic copies mutable defaults, and ruff can't see that `Fields` is one of its models.
+# ruff: noqa: RUF012
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from pydantic import BeforeValidator
+
+from contracts.errors import RequestError
+from serve_app.api.fields import Json, checked
+from serve_app.api.neutral.requests import ChatRequest, GenerationRequest
+from serve_app.text.conversation import MAX_PARTS, Conversation, Message
+from serve_app.text.model_text import Text
+
+# These of vLLM's fields mean the same in every dialect. The others shape a reply that these lack.
+_PASSED_ON = {*GenerationRequest.model_fields, "chat_template_kwargs"}
+_PASSED_ON -= {"n", "prompt_logprobs"}
+_SYSTEM_ROLES = ("system", "developer")
+
+
+class AgentRequest(ChatRequest):
+    left_out: list[str] = []
+
+
+def agent_request(body: Json, translated: Json) -> AgentRequest:
+    """The fields that a dialect has `translated`, over those of the body that need none."""
+    passed_on = {name: body[name] for name in _PASSED_ON.intersection(body)}
+    given = {name: value for name, value in translated.items() if value is not None}
+    return checked(AgentRequest, passed_on | given)
+
+
+def leave_out_unusable(request: AgentRequest, text: Text) -> list[str]:
+    """Take out the settings that this model has no place for. Returns all that is left out."""
+    if request.thinking_token_budget >= 0 and text.vocabulary.thought_tokens is None:
+        request.thinking_token_budget = -1
+        request.left_out.append("thinking_token_budget")
+    if request.verbosity not in (None, "medium") and "verbosity" not in text.template_text:
+        request.verbosity = None
+        request.left_out.append("verbosity")
+    return request.left_out
+
+
+class History:
+    """A chat's messages, built from a dialect's blocks or items in their order."""
+
+    def __init__(self, messages: list[Json] | None = None) -> None:
+        self.messages = messages or []
+        self.left_out: set[str] = set()
+        calls = (call for message in self.messages for call in message.get("tool_calls", ()))
+        self._called = {call["id"]: call["function"]["name"] for call in calls}
+
+    def say(self, role: str, text: str) -> None:
+        if role == "assistant":
+            self._answer()["content"].append({"text": text})
+        else:
+            self.messages.append({"role": role, "content": text})
+
+    def think(self, text: str) -> None:
+        if text:
+            answer = self._answer()
+            answer["reasoning"] = answer.get("reasoning", "") + text
+
+    def call(self, call_id: str, name: str, arguments: Json | str) -> None:
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        self._answer().setdefault("tool_calls", []).append(call)
+        self._called[call_id] = name
+
+    def result(self, call_id: str, text: str) -> None:
+        message = {"role": "tool", "tool_call_id": call_id, "content": text}
+        if call_id in self._called:
+            message["name"] = self._called[call_id]  # Some templates show it.
+        self.messages.append(message)
+
+    def in_place_of_media(self) -> str:
+        """What the model reads for an image or a file that a tool has returned."""
+        self.left_out.add("media_in_tool_results")
+        return "[An image or a file is left out here, because this model reads only text.]"
+
+    def _answer(self) -> Json:
+        """The assistant's adjacent parts make one turn, as they did when the model wrote them."""
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": []})
+        return self.messages[-1]
+
+
+def at_most_parts(*keys: str) -> BeforeValidator:
+    """A limit on the items of all the lists that lie under these keys, down to a result's parts."""
+
+    def check(items: Any) -> Any:
+        level, count = items if isinstance(items, list) else [], 0
+        for _ in range(2):
+            values = (item.get(key) for item in level if isinstance(item, dict) for key in keys)
+            lists = [value for value in values if isinstance(value, list)]
+            count += sum(map(len, lists))
+            if count > MAX_PARTS:
+                raise ValueError(f"it has at least {count} parts, and the limit is {MAX_PARTS}")
+            level = [part for parts in lists for part in parts]
+        return items
+
+    return BeforeValidator(check)
+
+
+class SystemMessages:
+    """Keeps an agent's later system messages where they are, whatever the template does with them.
+
+    Some templates refuse them, some drop them, and some move them to the top. Moved there, each new
+    one would change the start of the prompt, and the prefix cache would never hit.
+    """
+
+    def __init__(self, render: Callable[[Conversation], str]) -> None:
+        self._render = render
+
+    def in_place(self, chat: Conversation) -> Conversation:
+        """It may render a template, so call it from a thread."""
+        has_later = any(message.role in _SYSTEM_ROLES for message in chat.messages[1:])
+        if not has_later or self._template_keeps_them:
+            return chat
+        return chat.model_copy(update={"messages": _with_system_as_text(chat.messages)})
+
+    @cached_property
+    def _template_keeps_them(self) -> bool:
+        roles = ("system", "system", "user", "assistant", "system", "user")
+        messages = [
+            Message.model_validate({"role": role, "content": f"trial_{number}"})
+            for number, role in enumerate(roles)
+        ]
+        try:
+            rendered = self._render(Conversation(messages=messages))
+        except RequestError:
+            return False
+        places = [rendered.find(message.content) for message in messages]
+        return min(places) >= 0 and places == sorted(places)
+
+
+def _with_system_as_text(messages: list[Message]) -> list[Message]:
+    """A later system message joins the turn before it, or after an answer, the user's next one."""
+    turns: list[tuple[Message, list[str]]] = [(messages[0], [messages[0].content])]
+    awaits_user = False
+    for message in messages[1:]:
+        is_system = message.role in _SYSTEM_ROLES
+        if is_system and turns[-1][0].role == "assistant":
+            turns.append((Message(role="user"), [message.content]))
+        elif is_system or (awaits_user and message.role == "user"):
+            turns[-1][1].append(message.content)
+        else:
+            turns.append((message, [message.content]))
+        awaits_user = is_system and turns[-1][0].role == "user"
+    return [turn.model_copy(update={"content": "\n\n".join(texts)}) for turn, texts in turns]
