@@ -71,6 +71,8 @@ class AttentionGroup(MixerGroup):
     ) -> None:
         self.backend, self._window = backend, window
         self.graphs, self.warm_up_rows = backend.graphs, backend.warm_up_rows
+        # Groups with equal keys have equal rotations, which a step then computes only once.
+        self.rope_key = type(self), frequencies.tobytes(), magnitudes.tobytes()
         device = backend.setup.device
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
         self._magnitudes = torch.tensor(magnitudes, dtype=torch.float32, device=device)

@@ -19,6 +19,7 @@ import torch
 from benchmarks.gpu_timing import DEVICE, random, seconds
 from benchmarks.shapes import SHAPES
 from contracts.arithmetic import ceil_div
+from contracts.hardware import DTYPE_BYTES
 from contracts.settings import parse_settings
 from execution.memory.integrity import SealedPool
 from execution.memory.regions import Region
@@ -62,14 +63,17 @@ class OneRank:
         self.runner = Runner(
             setup, self._store.weights.tensors, setup.backends, collectives, DEVICE
         )
-        blocks = ceil_div(setup.context, setup.settings.block_size)
-        self._pool = Region.allocate(setup.pool_layout.tensors(blocks), DEVICE)
+        paged = ceil_div(setup.context, setup.settings.block_size)
+        counts = [getattr(kind, "blocks", paged) for kind in setup.cache_groups]
+        self._pool = Region.allocate(setup.pool_layout.tensors(sum(counts)), DEVICE)
         self.runner.pool = SealedPool(self._pool.tensors, self.runner.ops)
         self.runner.pool.pages.normal_()
         # The block table is given once, as entries of (cache group, slot, index, block).
         self._new_blocks = array("i")
-        for index, block in enumerate(np.random.default_rng(0).permutation(blocks)):
-            self._new_blocks.extend([0, 0, index, SCRATCH_BLOCK + 1 + block])
+        blocks = iter(SCRATCH_BLOCK + 1 + np.random.default_rng(0).permutation(sum(counts)))
+        for group, count in enumerate(counts):
+            for index in range(count):
+                self._new_blocks.extend([group, 0, index, next(blocks)])
 
     def prepare(self, context):
         """Make `step` decode the last of `context` tokens."""
@@ -92,7 +96,11 @@ class OneRank:
                 routing = setup.model.layers[-1].feed_forwards[-1].routing
                 nbytes *= routing.top_k / routing.experts
             total += nbytes
-        return total + context * setup.pool_layout.block_bytes / setup.settings.block_size
+        for mixer in (layer.mixer for layer in setup.model.layers_of(setup.shard)):
+            tokens = min(context, getattr(mixer, "window", 0) or context)
+            elements = sum(heads * size for heads, size in mixer.token_shapes(setup.shard))
+            total += tokens * elements * DTYPE_BYTES[setup.kv_dtype]
+        return total
 
 
 def print_profile(step):

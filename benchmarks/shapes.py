@@ -39,7 +39,32 @@ EXPERTS_30B = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+# For these three, transformers' defaults give the remaining sizes.
+GEMMA_26B = shape("Gemma4", 30, 2816, 16, 8, 2112, 262144, 262144, 1e4) | {
+    "model_type": "gemma4_text",
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+GLM_FLASH = shape("Glm4MoeLite", 47, 2048, 20, 20, 10240, 154880, 202752, 1e6)
+GPT_OSS = shape("GptOss", 36, 2880, 64, 8, 2880, 201088, 131072, 1.5e5) | {
+    "model_type": "gpt_oss",
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],
+    },
+}
 SHAPES = {
+    "gemma-4-26b-a4b": GEMMA_26B,
+    "glm-4.7-flash": GLM_FLASH | {"model_type": "glm4_moe_lite"},
+    "gpt-oss-20b": GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-120b": GPT_OSS,
     "llama-1b": shape("Llama", 16, 2048, 32, 8, 8192, 128256, 131072, 5e5)
     | {"tie_word_embeddings": True},
     "llama-8b": LLAMA_8B,

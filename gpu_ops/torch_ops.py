@@ -94,7 +94,11 @@ class TorchOps:
         out = self.matmul(x, weight, linear.bias, onto)
         return self.gate(out) if gated else out
 
-    def project_gated(self, x: Tensor, linear: Linear, norm: Norm | None = None) -> Tensor:
+    def project_gated(
+        self, x: Tensor, linear: Linear, norm: Norm | None = None, gelu: bool = False
+    ) -> Tensor:
+        if gelu:
+            return self.gate(self.project(x, linear, norm), gelu=True)
         return self.project(x, linear, norm, gated=True)
 
     def project_onto(self, residual: Tensor, x: Tensor, linear: Linear) -> None:

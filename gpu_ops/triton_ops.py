@@ -59,6 +59,13 @@ class TritonOps(CudaOps):
             return one_token.mix(x, norm, router, experts, onto)
         return grouped.mix(x, norm, router, experts, onto)
 
+    def project_gated(
+        self, x: Tensor, linear: Linear, norm: Norm | None = None, gelu: bool = False
+    ) -> Tensor:
+        if gelu and len(x) == 1 and linear.packing is None:
+            return matvec.matvec(x, linear, norm, gated=True, activation="gelu")
+        return super().project_gated(x, linear, norm, gelu)
+
     def choose_kernel(self, x: Tensor, linear: Linear) -> ProjectKernel | None:
         tokens, packing = len(x), linear.packing
         if packing is None:

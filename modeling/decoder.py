@@ -40,7 +40,9 @@ class Decoder:
         pages: Tensor,
         kept_rows: Tensor | None = None,  # the only rows to return; the rest just leave their KV
     ) -> Tensor:
-        rotations = {number: group.rotations(positions) for number, group in self._groups.items()}
+        distinct = {group.rope_key: group for group in self._groups.values()}
+        computed = {key: group.rotations(positions) for key, group in distinct.items()}
+        rotations = {number: computed[group.rope_key] for number, group in self._groups.items()}
         batch = ForwardBatch(pages, slot_mappings, rotations)
         for layer in self._layers[:-1]:
             hidden = self._forward_layer(layer, hidden, batch)

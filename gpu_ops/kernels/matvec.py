@@ -11,7 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from contracts.router_config import Activation
 from gpu_ops.kernels.chips import overlapping, prefetch
+from gpu_ops.kernels.elementwise import activated
 from gpu_ops.torch_ops import Linear, Norm
 
 # Memory idles while a product's last programs end, so they fetch the start of the next matrix.
@@ -40,6 +42,7 @@ def matvec(
     onto: Tensor | None = None,
     tiling: Tiling | None = None,
     dtype: torch.dtype | None = None,  # of the result, if it isn't that of `x`
+    activation: Activation = "silu",
 ) -> Tensor:
     outputs, inputs = linear.weight.shape
     outputs //= 2 if gated else 1
@@ -60,6 +63,7 @@ def matvec(
         outputs,
         inputs,
         GATED=gated,
+        ACTIVATION=activation,
         ONTO=onto is not None,
         ROWS=rows,
         COLUMNS=min(columns, triton.next_power_of_2(inputs)),
@@ -83,6 +87,7 @@ def _matvec(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ONTO: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -131,7 +136,7 @@ def _matvec(
         result += tl.load(bias + rows).to(tl.float32)
     if GATED:
         gates, ups = tl.split(tl.reshape(result, (ROWS // 2, 2)))
-        result = gates * tl.sigmoid(gates) * ups
+        result = activated(gates, ups, ACTIVATION)
     at = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)
     real = at < OUTPUTS if RAGGED else None
     if ONTO:

@@ -63,10 +63,7 @@ class LoadedMlp(LoadedFeedForward):
         return Branch(lambda onto: self.down(self.gate_up(normed), onto), self._rank.collectives)
 
     def gate_up(self, normed: Normed) -> Tensor:
-        ops = self._rank.ops
-        if self._gelu:
-            return ops.gate(ops.project(normed.x, self._gate_up, normed.norm), gelu=True)
-        return ops.project_gated(normed.x, self._gate_up, normed.norm)
+        return self._rank.ops.project_gated(normed.x, self._gate_up, normed.norm, self._gelu)
 
     def down(self, activations: Tensor, onto: Tensor | None) -> Tensor:
         return self._rank.project_split_inputs(activations, self._down, self._widths, onto)

@@ -22,7 +22,7 @@ def split_expert_columns(total: int, tp_size: int) -> list[range]:
     """An expert is narrow, so shares of whole tiles could differ by half. Equal ones come first."""
     if total % (32 * tp_size) == 0:
         return _split_evenly(range(total), tp_size)
-    if total % 32 == 0 and 32 * tp_size <= total < _ALIGNMENT * tp_size:
+    if total % 32 == 0 and 32 * tp_size <= total < 4 * _ALIGNMENT * tp_size:
         return _split_in_units(total, tp_size, 32)  # This keeps FP4's groups whole.
     return split_columns(total, tp_size)
 

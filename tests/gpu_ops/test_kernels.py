@@ -54,7 +54,8 @@ def check_projections(tested, dtype, rows, biased, outputs):
         summed = residual.clone()
         ops.project_onto(summed, x, linear)
         plain, normed = ops.project(x, linear), ops.project(x, linear, norm)
-        return plain, normed, ops.project_gated(x, linear, norm), summed
+        silu, gelu = (ops.project_gated(x, linear, norm, gelu) for gelu in (False, True))
+        return plain, normed, silu, gelu, summed
 
     for got, expected in zip(everything(tested), everything(twin), strict=True):
         assert got.shape == expected.shape
