@@ -82,7 +82,8 @@ def read_config(settings: Settings) -> dict[str, Any]:
     """`config.json` with the user's overrides. Quick: it imports no transformers."""
     stored, overrides = read_json(model_folder(settings) / "config.json"), settings.hf_overrides
     if isinstance(text_config := stored.get("text_config"), dict):
-        config = stored | overrides | {"text_config": _overridden_text(text_config, overrides)}
+        outer = {key: value for key, value in overrides.items() if key not in _ROPE_BLOCKS}
+        config = stored | outer | {"text_config": _overridden_text(text_config, overrides)}
     else:
         config = _overridden(stored, overrides)
     models.require_supported(config)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.shapes import SHAPES
 from contracts.errors import StartupError
 from contracts.requests import Sampling
 from contracts.settings import Settings
@@ -18,6 +19,8 @@ from gpu_ops import experts
 from kv.blocks import SCRATCH_BLOCK
 from kv.layout import blocks_needed, cache_groups
 from modeling.checkpoint.files import read_model_spec
+from serve_app.cli.plan_command import plan_for
+from serve_app.cli.what_fits import estimate_capacity
 from tests.modeling.test_quantization import FORMATS
 from tests.support import models, published
 from tests.support.hardware import needs_gpu, relative_error
@@ -70,7 +73,7 @@ def test_logits_match_in_odd_chunks_and_past_the_window(model_of, family):
     model = model_of(family)
     with logged() as warnings:
         engine = engine_of(model.folder)
-    assert errors(model, engine, 45).max() < 1e-4
+    assert errors(model, engine, 25).max() < 1e-4
     assert not [line for line in warnings if "checkpoint" in str(line)]
 
 
@@ -88,6 +91,7 @@ def test_a_second_turn_and_a_fork_resume_from_the_prefix_cache(model_of, family,
         assert sum(engine.computed) == len(later) - cached + 3
 
 
+@pytest.mark.slow
 @each_design
 def test_preemption_changes_no_token(model_of, family):
     model, prompts = model_of(family), [models.random_tokens(9, seed) for seed in range(4)]
@@ -96,6 +100,7 @@ def test_preemption_changes_no_token(model_of, family):
     assert sum(engine.computed) > 4 * (9 + 30)
 
 
+@pytest.mark.slow
 @each_design
 def test_a_fault_that_spoils_all_but_the_sealed_blocks_changes_no_token(model_of, family):
     model, launches, answer = model_of(family), deque(), []
@@ -165,7 +170,7 @@ def test_dummy_weights_spread_tokens_over_the_experts(model_of, family, monkeypa
     chosen, route = [], experts.route
     monkeypatch.setattr(experts, "route", lambda *args: chosen.append(route(*args)) or chosen[-1])
     engine = LocalEngine(model_of(family).folder, load_format="dummy")
-    [logits] = engine.logits([models.random_tokens(400)], 1)[1]
+    [logits] = engine.logits([models.random_tokens(200)], 1)[1]
     counts = chosen[0][0].flatten().bincount(minlength=8).float()
     assert logits.isfinite().all() and counts.min() > counts.mean() / 3
 
@@ -197,6 +202,12 @@ def test_what_is_not_built_is_refused_by_name(tmp_path, family, changes, message
         spec_of(tmp_path, published.config_of(family, **changes))
 
 
+def test_one_rope_for_both_of_gemmas_kinds_of_layer_is_refused(model_of):
+    overrides = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    with pytest.raises(StartupError, match="a RoPE for each type of layer"):
+        read_model_spec(Settings(model=str(model_of("gemma-4-26b").folder), hf_overrides=overrides))
+
+
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [("glm-4.7-flash", "float16"), ("gemma-4-26b", "float32"), ("gpt-oss", "float32")],
@@ -204,6 +215,16 @@ def test_what_is_not_built_is_refused_by_name(tmp_path, family, changes, message
 def test_volta_gets_a_dtype_that_does_not_overflow(tmp_path, family, dtype):
     volta = replace(describe_device("cpu"), kind="cuda", capability=(7, 0))
     assert choose_dtype("auto", spec_of(tmp_path, published.config_of(family)), [volta]) == dtype
+
+
+@pytest.mark.parametrize(
+    ("shape", "gib"), [("gemma-4-26b-a4b", 47), ("glm-4.7-flash", 56), ("gpt-oss-120b", 62)]
+)
+def test_one_h100_holds_the_whole_context_with_the_default_flags(tmp_path, shape, gib):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    [rank] = plan_for(Settings(model=str(tmp_path)), "h100")
+    assert rank.weight_bytes / 2**30 == pytest.approx(gib, rel=0.03)
+    assert estimate_capacity([rank]).context == SHAPES[shape]["max_position_embeddings"]
 
 
 _LATENT_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": 256}

@@ -108,7 +108,9 @@ CONFIGS = {
     "gemma-4-26b": _wrapper(
         "Gemma4", "gemma4", _GEMMA | _K_EQ_V | _GEMMA_EXPERTS | {"moe_intermediate_size": 64}
     ),
-    "gpt-oss": _GPT_OSS,
+    "gpt-oss-16-bit": _GPT_OSS,
+    "gpt-oss": _GPT_OSS
+    | {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": _NOT_MXFP4}},
 }
 # By model type, some of the tensors that are no part of the text model.
 _TOWERS = {
