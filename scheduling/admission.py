@@ -10,7 +10,7 @@ from itertools import islice
 from contracts.settings import Settings
 from scheduling.queues import RequestQueues
 from scheduling.request_state import Request, RunningRequest
-from scheduling.shared_prefixes import find_pending_prefix, snapshot_points
+from scheduling.shared_prefixes import choose_snapshot_points, find_pending_prefix
 
 # These bound the time that admission takes for one step: it looks no further down the queue than
 # the first, and stops once it has looked up as many blocks as the second in the prefix cache.
@@ -83,7 +83,7 @@ class Admission:
             return None
         running = queues.start(request, hit, now)
         if cache.state_rules and queues.uses_prefix_cache(request):
-            running.snapshot_points = snapshot_points(request, hit, cache.state_rules)
+            choose_snapshot_points(running, hit, queues.waiting.values(), cache.state_rules)
         return running
 
     def _room(self) -> int:

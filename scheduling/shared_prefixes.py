@@ -6,6 +6,7 @@ for snapshots where their prompts fork, and near their ends.
 
 import bisect
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from kv.kinds.state import StateRules
 from kv.prefix_cache import PrefixHit
@@ -20,6 +21,11 @@ _INTERVALS_WORTH_A_STEP = 2
 # A chat template ends a prompt with a few tokens, such as an empty thought, that the next turn's
 # prompt leaves out. So the snapshot is at least this many tokens before the end.
 _END_MARGIN = 8
+# A long prompt is often a document and then a question, which the next prompt changes. So one with
+# the first many intervals to compute gets another snapshot, the second many before its end.
+_DOCUMENT_INTERVALS, _QUESTION_INTERVALS = 32, 8
+# A request that starts looks for forks with this many of those that wait behind it.
+_NEXT_IN_LINE = 4
 
 
 def find_pending_prefix(
@@ -38,14 +44,29 @@ def find_pending_prefix(
     return _pending_snapshot(_producers(queues, is_short), request, hit, rules)
 
 
-def snapshot_points(request: Request, hit: PrefixHit, rules: StateRules) -> list[int]:
-    """Where in its prompt a request that starts from `hit` leaves snapshots for others."""
+def choose_snapshot_points(
+    running: RunningRequest, hit: PrefixHit, waiting: Iterable[Request], rules: StateRules
+) -> None:
+    """Decide where in its prompt a request that has started from `hit` leaves snapshots."""
+    request, size = running.request, rules.block_size
+    running.snapshot_points = _own_points(request, hit, rules)
+    # Its chunks may fill every step, so that admission gets to the next requests too late.
+    index = (running.planned + rules.interval) // size - 1
+    for other in islice(waiting, _NEXT_IN_LINE):
+        most = min(len(request.submission.prompt), other.reusable_tokens) // size
+        if index < most and other.hashes[index] == request.hashes[index]:
+            _ask_for_snapshot(running, _common_blocks(request, other, most) * size, rules)
+
+
+def _own_points(request: Request, hit: PrefixHit, rules: StateRules) -> list[int]:
     size, prompt_length = rules.block_size, len(request.submission.prompt)
     points, last = [], hit.end * size
     if _is_fork(request, hit, rules):
         last = hit.fork * size
         points.append(last)
     near_end = (prompt_length - _END_MARGIN) // size * size
+    if near_end - last >= _DOCUMENT_INTERVALS * rules.interval:
+        points.append(near_end - _QUESTION_INTERVALS * rules.interval)
     intervals = 1 if request.submission.has_siblings else _INTERVALS_WORTH_A_STEP
     if near_end - last >= intervals * rules.interval:
         points.append(near_end)

@@ -19,7 +19,7 @@ from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from execution.rank_setup import RankSetup
 from execution.startup.assignment import plan_ranks
-from kv.layout import tokens_held
+from kv.layout import reserved_state_blocks, tokens_held
 from modeling.spec import ModelSpec
 from scheduling.recovery.backend_fallback import BackendFallback
 
@@ -105,6 +105,8 @@ class DeviceMemory:
             manager.heartbeat_timeout = first.settings.heartbeat_timeout
         tokens = tokens_held(capacity.groups, capacity.blocks, first.settings.block_size)
         log.info(f"The KV pool holds {tokens:,} tokens in {capacity.blocks:,} blocks.")
+        if reserved := reserved_state_blocks(capacity.groups):
+            log.info(f"Each request takes {reserved:,} blocks for recurrent state and snapshots.")
         if on_host := tokens_held(capacity.groups, capacity.host_blocks, first.settings.block_size):
             log.info(f"The host tier holds {on_host:,} more.")
         if capacity.context < first.context:

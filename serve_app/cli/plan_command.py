@@ -16,7 +16,7 @@ from contracts.hardware import GIB, Device
 from contracts.settings import Settings
 from execution.rank_setup import RankSetup
 from execution.startup.assignment import plan_ranks
-from kv.layout import requests_at_once, tokens_held
+from kv.layout import requests_at_once, reserved_state_blocks, tokens_held
 from modeling.checkpoint.files import read_model_spec
 from serve_app.cli.what_fits import estimate_capacity, naming_what_fits
 from serve_app.ray_cluster import SERVE_TUNING
@@ -123,6 +123,9 @@ def print_plan(ranks: list[RankSetup], request_length: int | None = None) -> Non
     Console(width=max(Console().width, 120), markup=False).print(table)
     tokens = tokens_held(capacity.groups, capacity.blocks, first.settings.block_size)
     print(f"\nKV pool: about {tokens:,} tokens in {first.kv_dtype}. Context: {capacity.context:,}.")
+    if reserved := reserved_state_blocks(capacity.groups):
+        size = reserved * max(rank.pool_layout.block_bytes for rank in ranks) / 2**20
+        print(f"Each request takes {size:,.0f} MiB of it for its recurrent state and snapshots.")
     usual = [length for length in _REQUEST_LENGTHS if length < capacity.context]
     print("\nRequests at once, by their tokens of prompt and answer:")
     for length in [request_length] if request_length else [*usual, capacity.context]:

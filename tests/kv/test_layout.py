@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from contracts.cache_kinds import FullCache, WindowCache
+from contracts.cache_kinds import FullCache, StateCache, WindowCache
 from kv.layout import (
     blocks_needed,
     cache_groups,
@@ -74,3 +74,21 @@ def test_windows_let_more_long_requests_run_at_once():
     assert requests_at_once([WINDOW], 10_000, 16_000, 16, 512) == 153
     assert requests_at_once([FULL], 999, 16_000, 16, 512) == 0
     assert tokens_held([FULL, WINDOW], 10_000, 16) == 80_000
+
+
+def test_recurrent_layers_share_one_state_in_the_last_group():
+    kinds = [StateCache(), StateCache(), FULL] * 2
+    groups = cache_groups(kinds, state_blocks=7)
+    assert groups == (FULL, StateCache(7))
+    places = place_layers(groups, kinds, [0, 0, 2] * 2, [256, 100, 0] * 2)
+    assert [place.group for place in places] == [1, 1, 0] * 2
+    assert [place.first_word for place in places if place.group] == [0, 256, 384, 640]
+    assert [place.pages for place in places if not place.group] == [range(2), range(2, 4)]
+
+
+def test_each_request_is_counted_with_three_states():
+    groups = [FULL, StateCache(100)]
+    assert blocks_needed(groups, 1600, 16, 512) == 400
+    assert requests_at_once(groups, 10_000, 1600, 16, 512) == 25
+    assert longest_context(groups, 400, 16, 512, 10**6) == 1600
+    assert longest_context(groups, 300, 16, 512, 10**6) == 0
