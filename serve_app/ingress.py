@@ -25,6 +25,9 @@ from serve_app.api.neutral.service import Service
 from serve_app.api.openai.bodies import ChatBody, CompletionBody, validated
 from serve_app.api.openai.replies import ChatReply, CompletionReply
 from serve_app.api.reply import Json
+from serve_app.api.responses import background
+from serve_app.api.responses.store import Job, Step
+from serve_app.api.responses.store_actor import shared_store
 from serve_app.api.routes import build_routes
 from serve_app.fleet.engine_client import Engine
 from serve_app.metrics import Scrape
@@ -63,7 +66,7 @@ class Ingress:
         gc.set_threshold(GC_THRESHOLD)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self._service, self._scrape)
+        return build_routes(self._service, self._scrape, shared_store())
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces the replica if it keeps raising."""
@@ -86,6 +89,12 @@ class Ingress:
             async for chunks, _ in batches:
                 for chunk in chunks:
                     yield chunk
+
+    async def generate_in_background(self, job: Job) -> AsyncIterator[Step]:
+        """For the store of responses."""
+        async with contextlib.aclosing(background.generate(self._service, job)) as steps:
+            async for step in steps:
+                yield step
 
     async def drain(self) -> None:
         await self.engine.drain()

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from contracts.errors import RequestError
@@ -11,6 +12,7 @@ from contracts.settings import Settings
 from serve_app.api.http_output import error_response
 
 _OPEN_PATHS = ("", "/", "/health", "/metrics")
+_KEY_DIGEST = "stillup.key_digest"
 
 
 class Gate:
@@ -38,7 +40,16 @@ class Gate:
         keys += headers.getlist("x-api-key")[:1]
         # Latin-1 gives back the header's bytes. As text, the last byte of "à" would be a space.
         given = [_digest(key.encode("latin-1").strip()) for key in keys]
-        return any(hmac.compare_digest(key, known) for key in given for known in self._keys)
+        for key in given:
+            if any(hmac.compare_digest(key, known) for known in self._keys):
+                scope[_KEY_DIGEST] = key
+                return True
+        return False
+
+
+def key_digest(request: Request) -> bytes:
+    """It stands for the request's API key, and is empty on a server that needs none."""
+    return request.scope.get(_KEY_DIGEST, b"")
 
 
 def _route_path(scope: Scope) -> str:

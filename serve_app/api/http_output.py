@@ -14,7 +14,7 @@ from serve_app.api.openai import errors as openai_errors
 from serve_app.api.reply import Reply
 
 UNENFORCED_HEADER = "x-stillup-unenforced"
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
@@ -37,11 +37,11 @@ def error_response(error: RequestError, path: str) -> Response:
 async def respond(reply: Reply, stream: bool) -> Response:
     if stream:
         return EventStream(reply)
-    return json_response(await reply.whole(), headers=_reply_headers(reply))
+    return json_response(await reply.whole(), headers=unenforced_header(reply.unenforced))
 
 
-def _reply_headers(reply: Reply) -> dict[str, str]:
-    return {UNENFORCED_HEADER: ", ".join(reply.unenforced)} if reply.unenforced else {}
+def unenforced_header(names: list[str]) -> dict[str, str]:
+    return {UNENFORCED_HEADER: ", ".join(names)} if names else {}
 
 
 class EventStream(Response):
@@ -57,7 +57,7 @@ class EventStream(Response):
             async with aclosing(reply.chunks()) as batches:
                 async for chunks, last in batches:
                     if not started:
-                        headers = Headers(_STREAM_HEADERS | _reply_headers(reply))
+                        headers = Headers(STREAM_HEADERS | unenforced_header(reply.unenforced))
                         head = {"status": 200, "headers": headers.raw}
                         await send({"type": "http.response.start"} | head)
                         started = True

@@ -34,13 +34,17 @@ from serve_app.api.openai.bodies import (
     validated_for_tokenizing,
 )
 from serve_app.api.openai.replies import ChatReply, CompletionReply
+from serve_app.api.responses.routes import add_responses_routes
+from serve_app.api.responses.store import ResponseStore
 from serve_app.metrics import Scrape
 
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; "
 _PAGE_POLICY += "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 
 
-def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> FastAPI:
+def build_routes(
+    service: Service, scrape: Callable[[], Awaitable[Scrape]], store: ResponseStore
+) -> FastAPI:
     engine, settings = service.engine, service.engine.settings
     app = FastAPI(title="Stillup", openapi_url=None)
     app.add_middleware(Gate, settings=settings)
@@ -65,6 +69,7 @@ def build_routes(service: Service, scrape: Callable[[], Awaitable[Scrape]]) -> F
         return await respond(reply, body.stream)
 
     add_messages_routes(app, service, bodies)
+    add_responses_routes(app, service, bodies, store)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

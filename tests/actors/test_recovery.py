@@ -4,14 +4,16 @@ import itertools
 import os
 import shutil
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support import models
+from tests.support import models, tool_loops
 from tests.support.server import FAULTY, Server, alive, wait_for
 
 ANSWER = 150
@@ -248,6 +250,26 @@ def test_weights_that_changed_on_disk_are_refused_until_they_are_put_back(drill)
         path.with_suffix(".new").replace(path)
     server.until_ready()
     drill.check(start(server))
+
+
+@pytest.mark.slow
+def test_the_official_clients_finish_their_tool_loops_through_a_killed_worker(drill):
+    server, loops = drill.server, tool_loops.LOOPS
+    midway = [threading.Event() for _ in loops]
+    slowly = server.order("always", "dawdle")  # so that none is done before another has begun
+    with ThreadPoolExecutor(len(loops)) as clients:
+        running = [
+            clients.submit(loop, server, drill.before["model"], reached.set)
+            for loop, reached in zip(loops, midway, strict=True)
+        ]
+        server.until(lambda status: status["requests"]["running"] == len(loops), 200)
+        slowly.unlink()
+        assert all(reached.wait(200) for reached in midway)
+        server.signal("worker", "SIGKILL")
+        assert not any(loop.done() for loop in running)
+        assert {loop.result() for loop in running} == {(tool_loops.CITY, tool_loops.ANSWER)}
+    [incident] = drill.check(start(server))
+    assert incident["cause"].startswith("worker 0 died")
 
 
 @pytest.mark.slow

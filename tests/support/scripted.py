@@ -8,6 +8,7 @@ import socket
 import threading
 from collections import deque
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
@@ -15,6 +16,8 @@ from contracts.requests import Progress, PromptReport, Score
 from contracts.settings import parse_settings
 from modeling.checkpoint.files import read_model_spec
 from serve_app.api.neutral.service import Service
+from serve_app.api.responses import background
+from serve_app.api.responses.store import ResponseStore
 from serve_app.api.routes import build_routes
 from serve_app.metrics import Metrics
 from serve_app.text.model_text import Text
@@ -29,7 +32,7 @@ def call(name, **arguments):
 
 
 class ScriptedEngine:
-    """Each choice gets the next script: texts, silences, and perhaps an error at the end."""
+    """Each choice gets the next script: texts, tokens, silences, events to wait for, an error."""
 
     def __init__(self, settings, text):
         self.settings, self._text = settings, text
@@ -62,6 +65,8 @@ class ScriptedEngine:
         steps = []
         for step in script:
             steps += self._text.encode(step, False) if isinstance(step, str) else [step]
+        if stream.answer:
+            assert stream.answer.tolist() == steps[: len(stream.answer)]
         for step in [*steps, self._text.end_tokens[0]][len(stream.answer) :]:
             if isinstance(step, Exception):
                 stream.fail(step)
@@ -97,6 +102,9 @@ class Scripted(Api):
     def will_say(self, *script):
         self.engine.scripts.append(script)
 
+    def tokens(self, text):
+        return self._text.encode(text, False)
+
     @property
     def submission(self):
         return self.engine.submissions[-1]
@@ -112,7 +120,8 @@ def scripted_server(model, **settings):
     settings = parse_settings({"model": str(model), "served_model_name": ["tiny"]} | settings)
     text = Text(settings)
     engine = ScriptedEngine(settings, text)
-    app = build_routes(Service(engine, text), scrape=None)
+    service = Service(engine, text)
+    app = build_routes(service, None, ResponseStore(partial(background.generate, service)))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

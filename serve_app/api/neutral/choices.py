@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Literal, Self
 
 from contracts.errors import RequestError
 from contracts.requests import Sampling, Score, Submission
+from contracts.settings import Settings
 from serve_app.api.neutral.events import CallDelta, Delta, Usage
 from serve_app.api.neutral.requests import MAX_CHOICES, GenerationRequest
 from serve_app.fleet.engine_client import Engine
@@ -74,6 +76,18 @@ class Generation:
                 reader = new_reader() if new_reader else None
                 self._choices.append(_Choice(stream, detokenizer(prompt), reader))
 
+    def replay(self, reads: list[list[int]]) -> list[Delta]:
+        """Before it is entered: take up an answer that another ingress read in these parts.
+
+        The detokenizer and the reader are then as they were there, so no text is lost or repeated.
+        """
+        [choice], deltas = self._choices, []
+        for tokens in reads:
+            choice.stream.answer.extend(tokens)
+            deltas.append(self._advance(0, choice))
+            choice.stream.first_at = choice.stream.last_at = time.monotonic()  # for the metrics
+        return deltas
+
     def __enter__(self) -> Self:
         self._engine.admit(self.prompts, len(self._choices))
         for choice in self._choices:
@@ -129,6 +143,11 @@ class Generation:
         if failed:
             self._wake.set()
         return deltas
+
+    @property
+    def settings(self) -> Settings:
+        """Those of the engine that it will run on."""
+        return self._engine.settings
 
     def prompt_scores(self, index: int) -> list[Score]:
         return self._first_choice(index).prompt_report.scores

@@ -17,5 +17,5 @@ def test_a_client_that_hangs_up_before_its_body_is_read_raises_nothing():
     async def send(message):
         sent.append(message)
 
-    asyncio.run(build_routes(service, scrape=None)(scope, receive, send))
+    asyncio.run(build_routes(service, scrape=None, store=None)(scope, receive, send))
     assert sent[0]["status"] == 499

@@ -1,0 +1,1 @@
+"""OpenAI's Responses, and the store that keeps them."""

@@ -1,0 +1,62 @@
+"""An ingress's part in background responses: computing them, and streaming their events."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from contracts.errors import RequestError
+from serve_app.api.neutral.agent_requests import AgentRequest
+from serve_app.api.neutral.service import Prepared, Service
+from serve_app.api.openai.errors import error_object
+from serve_app.api.responses.replies import reasoning_tokens
+from serve_app.api.responses.store import Job, ResponseStore, Step
+from serve_app.api.sse import KEEP_ALIVE, named_events
+
+# Each delta is a message to the store, and each event is kept, so tokens go there in bunches.
+_SECONDS_BETWEEN_DELTAS = 0.1
+
+
+def job_for(request: AgentRequest, prepared: Prepared) -> Job:
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    settings = prepared.generation.settings
+    request = request.model_copy(update={"seed": seed, "stream": True})
+    return Job(request, settings.recovery_timeout, (settings.model, settings.revision))
+
+
+async def generate(service: Service, job: Job) -> AsyncGenerator[Step, None]:
+    prepared = await service.chat(job.request)
+    if job.reads and job.checkpoint != job_for(job.request, prepared).checkpoint:
+        raise RequestError("The model was replaced while it wrote this response.", 500)
+    earlier = await asyncio.to_thread(prepared.generation.replay, job.reads)
+    thoughts = [delta.reasoning for delta in earlier]
+    with prepared.generation as generation:
+        while not generation.done:
+            for delta in await generation.read():
+                thoughts.append(delta.reasoning)
+                whole_thought = "".join(thoughts) if delta.finish_reason else ""
+                yield Step(
+                    delta, generation.usage(), await reasoning_tokens(prepared, whole_thought)
+                )
+                await asyncio.sleep(0 if delta.finish_reason else _SECONDS_BETWEEN_DELTAS)
+
+
+async def follow(
+    store: ResponseStore, owner: bytes, response_id: str, first: int
+) -> AsyncIterator[bytes]:
+    """A response's events from number `first` on. If it can't be followed, this raises at once."""
+    events, has_ended = await store.events(owner, response_id, first)
+
+    async def stream(events: list[bytes], has_ended: bool, following: int) -> AsyncIterator[bytes]:
+        while True:
+            following += len(events)
+            yield b"".join(events) or KEEP_ALIVE
+            if has_ended:
+                return
+            try:
+                events, has_ended = await store.events(owner, response_id, following)
+            except RequestError as error:
+                lost = {"type": "error", "sequence_number": following} | error_object(error)
+                yield named_events([lost | {"code": error.code, "message": error.message}])
+                return
+
+    return stream(events, has_ended, first)
