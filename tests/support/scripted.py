@@ -34,8 +34,8 @@ def call(name, **arguments):
 class ScriptedEngine:
     """Each choice gets the next script: texts, tokens, silences, events to wait for, an error."""
 
-    def __init__(self, settings, text):
-        self.settings, self._text = settings, text
+    def __init__(self, settings, text, context):
+        self.settings, self._text, self._context = settings, text, context
         self.names = settings.served_model_name
         self.model = read_model_spec(settings)
         self.metrics = Metrics(self.names[0], "scripted")
@@ -44,7 +44,7 @@ class ScriptedEngine:
         self.reset()
 
     def reset(self):
-        self.context, self.state = 4096, "serving"
+        self.context, self.state = self._context, "serving"
         self.scripts, self.submissions, self.playing = deque(), [], {}
         self.refusal, self.cached_tokens, self.tokens_at_once = None, 0, 1
 
@@ -116,10 +116,10 @@ class Scripted(Api):
 
 
 @contextmanager
-def scripted_server(model, **settings):
+def scripted_server(model, context=4096, **settings):
     settings = parse_settings({"model": str(model), "served_model_name": ["tiny"]} | settings)
     text = Text(settings)
-    engine = ScriptedEngine(settings, text)
+    engine = ScriptedEngine(settings, text, context)
     service = Service(engine, text)
     app = build_routes(service, None, ResponseStore(partial(background.generate, service)))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))

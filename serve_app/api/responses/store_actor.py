@@ -5,6 +5,7 @@ starts with the first request that needs it, so that a server which gets none do
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -32,6 +33,7 @@ _OPTIONS: dict[str, Any] = {
 class ResponseStoreActor(ResponseStore):
     def __init__(self, application: str, ingress: str) -> None:
         configure_logging("ResponseStore")
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)  # It warns of every busy ingress.
         super().__init__(self._generate_on_an_ingress)
         self._application, self._ingress = application, ingress
         self._watching = asyncio.create_task(self._end_with_the_application())
