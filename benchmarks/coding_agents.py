@@ -81,9 +81,7 @@ def check(agent, modules, server, home):
     assert NOTE in server.prompt, server.prompt[-2000:]
     first, second = (submission.prompt for submission in server.engine.submissions)
     assert second[: len(first)] == first, "The second turn would miss the prefix cache."
-    print(
-        f"{agent.__name__}: read the note. The second prompt begins with the first's {len(first)} tokens."
-    )
+    print(f"{agent.__name__}: read the note, and kept its first {len(first)} prompt tokens.")
 
 
 def main():
