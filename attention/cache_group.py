@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from attention.interface import AttentionBackend, AttentionBatch, StepKind
+from gpu_ops.recurrence.step import RECORD, START, RecurrentStep, build_worklist, tile_tokens
+from gpu_ops.transfer import upload_into
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,27 @@ class AttentionGroup(MixerGroup):
         if sinks is None:
             return self.backend.attend(queries, keys, values, self._window)
         return self.backend.attend_with_sinks(queries, keys, values, self._window, sinks)
+
+
+class RecurrentGroup(MixerGroup):
+    """The group of recurrent layers. Their kernels read the step's chunks from a work list."""
+
+    step: RecurrentStep
+
+    def __init__(self, setup: GroupSetup, graphs_prompts: bool) -> None:
+        self.graphs = ("decode", "mixed") if graphs_prompts else ("decode",)
+        self._tile = tile_tokens(setup.dtype)
+        # A chunk has a record, and at most one tile that isn't full.
+        records = 1 + 2 * setup.max_pieces + setup.max_tokens // self._tile
+        self._work = torch.zeros(records, RECORD, dtype=torch.int32, device=setup.device)
+
+    def prepare(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
+        chunks, decodes = (batch.slots, batch.starts, batch.counts), batch.decodes
+        upload_into(self._work, build_worklist(*chunks, decodes, self._tile))
+        self.step = RecurrentStep(decodes, batch.counts[decodes:].tolist(), self._work, batch.tables)
+
+    def advance(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
+        self._work[1 : 1 + batch.decodes, START].add_(1)
 
 
 def attention_groups(groups: Mapping[int, MixerGroup]) -> dict[int, AttentionGroup]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from contracts.steps import NO_TOKEN
 from gpu_ops.experts import Experts, Router, mix_in_turn
 from gpu_ops.noise import gumbel_noise
+from gpu_ops.recurrence.delta_rule import DeltaRule, delta_rule
+from gpu_ops.recurrence.step import RecurrentStep, as_words
 from gpu_ops.weight_layout import Packing, dequantize
 
 _ROWS = 16  # of logits at a time, to bound the temporaries
@@ -73,6 +75,14 @@ class TorchOps:
     def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
+
+    def sigmoid_gate(self, values: Tensor, gates: Tensor) -> Tensor:
+        """`values`, which may be overwritten, times the sigmoid of each one's gate."""
+        return values * gates.sigmoid()
+
+    def gate_rows(self, values: Tensor, x: Tensor, norm: Norm, weight: Tensor) -> Tensor:
+        """The same with one gate for each row: the product of `norm(x)` and a one-row `weight`."""
+        return values * F.linear(self.normalize(x, norm), weight).sigmoid()
 
     def project(
         self,
@@ -210,6 +220,21 @@ class TorchOps:
         """Each head's mean of the latents, [tokens, heads, latent size], to its mean value."""
         out = torch.einsum("thl,hvl->thv", attended, latent.value_weights).contiguous()
         return out if latent.kv_scale is None else out.mul_(latent.kv_scale)
+
+    def delta_rule(
+        self,
+        qkvz: Tensor,  # [tokens, the convolution's channels and then the output's gates]
+        ba: Tensor,  # [tokens, each head's logit of beta and then each one's of the decay]
+        layer: DeltaRule,
+        step: RecurrentStep,
+        pages: Tensor,  # the pool
+    ) -> Tensor:
+        """Advance each chunk's state in the pool, and return [tokens, heads * value size]."""
+        return delta_rule(qkvz, ba, layer, step, as_words(pages))
+
+    def has_delta_rule_kernels(self, key_size: int, value_size: int, conv_width: int) -> bool:
+        """Without them, `delta_rule` takes prompts in turn on the host, which a graph can't."""
+        return False
 
     def penalize(self, logits: Tensor, rows: Tensor, seen: Tensor, penalties: Tensor) -> None:
         """`rows` pairs a row of `logits` with one of `seen`: 2 * count in the answer + in prompt.

@@ -17,7 +17,10 @@ from gpu_ops.kernels import (
     shaping,
 )
 from gpu_ops.kernels.chips import chip
+from gpu_ops.kernels.delta_rule import decode, prompts, state
 from gpu_ops.kernels.experts import grouped, one_token, tilings
+from gpu_ops.recurrence.delta_rule import DeltaRule
+from gpu_ops.recurrence.step import RecurrentStep, as_words
 from gpu_ops.torch_ops import Linear, Norm, ProjectKernel
 
 # From here on, unpacking the weights for cuBLAS costs less than doing it in every tile.
@@ -36,6 +39,9 @@ class TritonOps(CudaOps):
     add_normalized = staticmethod(elementwise.add_normalized)
     soft_cap = staticmethod(elementwise.soft_cap)
     gate = staticmethod(elementwise.gate)
+    sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
+    gate_rows = staticmethod(elementwise.gate_rows)
+    has_delta_rule_kernels = staticmethod(state.suits)
     rotate_and_store = staticmethod(kv_write.rotate_and_store)
     absorb_and_store = staticmethod(latent.absorb_and_store)
     expand_values = staticmethod(latent.expand_values)
@@ -65,6 +71,17 @@ class TritonOps(CudaOps):
         if gelu and len(x) == 1 and linear.packing is None:
             return matvec.matvec(x, linear, norm, gated=True, activation="gelu")
         return super().project_gated(x, linear, norm, gelu)
+
+    def delta_rule(
+        self, qkvz: Tensor, ba: Tensor, layer: DeltaRule, step: RecurrentStep, pages: Tensor
+    ) -> Tensor:
+        if not state.suits(layer.key_size, layer.value_size, len(layer.conv)):
+            return super().delta_rule(qkvz, ba, layer, step, pages)
+        out, pool = qkvz.new_empty(len(qkvz), layer.heads * layer.value_size), as_words(pages)
+        decode.decode(qkvz, ba, layer, step, pool, out)
+        if step.prompts:
+            prompts.prefill(qkvz, ba, layer, step, pool, out)
+        return out
 
     def choose_kernel(self, x: Tensor, linear: Linear) -> ProjectKernel | None:
         tokens, packing = len(x), linear.packing

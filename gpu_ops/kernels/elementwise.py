@@ -1,4 +1,4 @@
-"""RMS normalization, the gated activation, the soft cap and conversion to FP8, each in one pass."""
+"""RMS normalization, gates, the soft cap and conversion to FP8, each in one pass."""
 
 from collections.abc import Sequence
 
@@ -73,6 +73,22 @@ def gate(gate_up: Tensor, gelu: bool = False) -> Tensor:
         gate_up, out, size, _GATE_TILE, "gelu" if gelu else "silu", **overlapping(out.device)
     )
     return out
+
+
+def sigmoid_gate(values: Tensor, gates: Tensor) -> Tensor:
+    rows, size = values.shape
+    strides = values.stride(0), gates.stride(0)
+    _sigmoid_gate[(rows, triton.cdiv(size, _GATE_TILE))](
+        values, gates, *strides, size, _GATE_TILE, **overlapping(values.device)
+    )
+    return values
+
+
+def gate_rows(values: Tensor, x: Tensor, norm: Norm, weight: Tensor) -> Tensor:
+    sizes = values.shape[1], x.shape[1]
+    tiles = map(triton.next_power_of_2, sizes)
+    _gate_rows[(len(x),)](values, x, *norm, weight, *sizes, *tiles, **overlapping(x.device))
+    return values
 
 
 @triton.jit
@@ -189,3 +205,49 @@ def activated(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.
     else:
         argument = gates
     return gates * tl.sigmoid(argument) * ups
+
+
+@triton.jit
+def _sigmoid_gate(
+    values: tl.tensor,
+    gates: tl.tensor,
+    VALUES_STRIDE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at, inside = values + row * VALUES_STRIDE + columns, columns < SIZE
+    await_inputs(OVERLAP)
+    logits = tl.load(gates + row * GATES_STRIDE + columns, inside, 0.0).to(tl.float32)
+    tl.store(at, tl.load(at, inside, 0.0) * tl.sigmoid(logits), inside)
+
+
+@triton.jit
+def _gate_rows(
+    values: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    weight: tl.tensor,
+    SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, columns, inputs = (
+        tl.program_id(0).to(tl.int64),
+        tl.arange(0, TILE),
+        tl.arange(0, INPUT_TILE),
+    )
+    weights = tl.load(weight + inputs, inputs < INPUTS, 0.0).to(tl.float32)
+    weights *= tl.load(gain + inputs, inputs < INPUTS, 0.0).to(tl.float32)
+    await_inputs(OVERLAP)
+    at = values + row * SIZE + columns
+    ungated = tl.load(at, columns < SIZE, 0.0)
+    token = tl.load(x + row * INPUTS + inputs, inputs < INPUTS, 0.0).to(tl.float32)
+    logit = tl.sum(token * weights) * tl.rsqrt(tl.sum(token * token) / INPUTS + eps)
+    tl.store(at, ungated * tl.sigmoid(logit), columns < SIZE)

@@ -18,6 +18,7 @@ from gpu_ops.torch_ops import LatentForm, Linear, Norm
 from gpu_ops.triton_ops import TritonOps
 from tests.attention.test_long_context import Case
 from tests.gpu_ops.random_experts import random_layer
+from tests.gpu_ops.test_delta_rule import Case as DeltaRuleCase
 from tests.gpu_ops.test_packed import random_linear
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -92,6 +93,16 @@ def gemma_norms_and_cap():
     OPS.soft_cap(x, 30.0)
 
 
+def delta_rule(dtype):
+    DeltaRuleCase(dtype, size=128, page_words=8192).run(OPS, [(5, 1), (0, 9)])
+
+
+def gates():
+    values = torch.zeros(1, 512, dtype=BF16)
+    OPS.sigmoid_gate(values, values)
+    OPS.gate_rows(values, NORM.gain[None], NORM, NORM.gain[None])
+
+
 def sampling():
     logits, keys = torch.zeros(1, 128256, dtype=BF16), torch.zeros(1, 2, dtype=torch.int32)
     OPS.sample(logits, torch.ones(1), OPS.logit_floors(logits, torch.ones(1, 4)), keys)
@@ -113,6 +124,8 @@ CALLS = {
     "cache writes": cache_writes,
     "latents": partial(latents, 64),
     "Gemma's norms and cap": gemma_norms_and_cap,
+    "delta rule": partial(delta_rule, BF16),
+    "gates": gates,
     "sampling": sampling,
 }
 # The other tilings and types. They take twice as long again, so the tests make them only if asked.
@@ -128,6 +141,7 @@ FURTHER_CALLS = {
     "int8, few tokens": partial(packed_products, "int8", 32, quantized_matmul.WARM_UP_ROWS),
     "FP8 by row, few tokens": partial(packed_products, "fp8", 0, quantized_matmul.WARM_UP_ROWS),
     "FP8 by block": partial(packed_products, "fp8", 128, quantized_matmul.WARM_UP_ROWS),
+    "delta rule, float32": partial(delta_rule, torch.float32),
     "experts, few tokens": partial(experts, [2, 17]),
     "experts, float32": partial(experts, [1, 2], dtype=torch.float32),
     "experts, int4": partial(experts, [1, 2, 113], "int4", 128),
