@@ -119,7 +119,9 @@ class RecurrentGroup(MixerGroup):
     def prepare(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
         chunks, decodes = (batch.slots, batch.starts, batch.counts), batch.decodes
         upload_into(self._work, build_worklist(*chunks, decodes, self._tile))
-        self.step = RecurrentStep(decodes, batch.counts[decodes:].tolist(), self._work, batch.tables)
+        self.step = RecurrentStep(
+            decodes, batch.counts[decodes:].tolist(), self._work, batch.tables
+        )
 
     def advance(self, batch: AttentionBatch, prompt_lengths: np.ndarray) -> None:
         self._work[1 : 1 + batch.decodes, START].add_(1)

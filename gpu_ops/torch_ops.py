@@ -149,7 +149,7 @@ class TorchOps:
 
     def rotate_and_store(
         self,
-        qkv: Tensor,  # [tokens, (heads + 2 * KV heads) * head size]; may be overwritten
+        qkv: Tensor,  # [tokens, (heads + 2 * KV heads) * head size]; strided; may be overwritten
         rotations: Tensor,
         slot_mapping: Tensor,  # block * block size + offset; negative for a row that is not stored
         keys: Tensor,

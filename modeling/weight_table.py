@@ -15,13 +15,22 @@ def weight_table(model: ModelSpec, shard: Shard) -> WeightTable:
     table: WeightTable = {}
     for part in model.parts_of(shard):
         table |= part.weights(shard)
-    return with_schemes(table, model.quantization)
+    return _joined(with_schemes(table, model.quantization))
 
 
 def with_schemes(table: WeightTable, quantization: Quantization | None) -> WeightTable:
     if quantization is None:
         return table
     return {name: _with_scheme(quantization, weight) for name, weight in table.items()}
+
+
+def _joined(table: WeightTable) -> WeightTable:
+    """With each weight that follows another made part of it, where both are plain floats."""
+    for name, weight in list(table.items()):
+        if (first := weight.follows) and not (table[first].scheme or weight.stored_scheme):
+            table[first] = replace(table[first], slices=table[first].slices + weight.slices)
+            del table[name]
+    return table
 
 
 def weight_shapes(
@@ -34,8 +43,9 @@ def weight_shapes(
     }
     if fp8_kv:
         for layer in model.layers_of(shard):
-            kv_heads = len(layer.mixer.kv_heads(shard))
-            shapes[f"{layer.mixer.module}.kv_scales"] = TensorShape((2, kv_heads), "float32")
+            if layer.mixer.token_shapes(shard):
+                kv_heads = len(layer.mixer.kv_heads(shard))
+                shapes[f"{layer.mixer.module}.kv_scales"] = TensorShape((2, kv_heads), "float32")
     return shapes
 
 

@@ -39,6 +39,7 @@ def rotate_and_store(
         VALUE_NORM=value_norm,
         INTERLEAVED=interleaved,
         TURNED=(rotary_size or size) // 2,
+        ROW_STRIDE=qkv.stride(0),
         SLOT_STRIDE=slot_mapping.stride(0),
         TOKEN_STRIDE=keys.stride(1),
         HEADS=heads,
@@ -68,6 +69,7 @@ def _rotate_and_store(
     VALUE_NORM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TURNED: tl.constexpr,  # pairs
+    ROW_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -82,7 +84,7 @@ def _rotate_and_store(
     pairs = tl.arange(0, HALF_TILE)[None, :]
     heads, kv_heads = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, KV_TILE)[:, None]
     in_q, in_kv = (heads < HEADS) & (pairs < HALF), (kv_heads < KV_HEADS) & (pairs < HALF)
-    row = qkv + token * (HEADS + 2 * KV_HEADS) * 2 * HALF
+    row = qkv + token * ROW_STRIDE
     q = row + heads * 2 * HALF
     k = row + (HEADS + kv_heads) * 2 * HALF
     v = k + KV_HEADS * 2 * HALF + pairs

@@ -45,7 +45,9 @@ def load_weights(
             if weight.scheme:
                 repack(reader, name, weight, tensors)
             elif weight.must_be_unpacked(checkpoint):
-                tensors[name].copy_(_unpacked(reader, weight))
+                tensors[name].copy_(
+                    torch.cat([_unpacked(reader, weight, s) for s in weight.slices])
+                )
             else:
                 _copy(reader, weight, tensors[name], tied_embeddings)
 
@@ -58,6 +60,8 @@ def load_kv_scales(
 ) -> None:
     """For an FP8 pool: the checkpoint's scales for K and V, or else 1."""
     for layer in model.layers_of(shard):
+        if not layer.mixer.token_shapes(shard):
+            continue
         module, kv_heads = layer.mixer.module, list(layer.mixer.kv_heads(shard))
         for kind, target in zip("kv", tensors[f"{module}.kv_scales"], strict=True):
             target.fill_(1)
@@ -82,9 +86,9 @@ def _copy(checkpoint: Checkpoint, weight: Weight, target: Tensor, tied_embedding
             rows.copy_(checkpoint.read_slice(part))
 
 
-def _unpacked(checkpoint: Checkpoint, weight: Weight) -> Tensor:
+def _unpacked(checkpoint: Checkpoint, weight: Weight, part: Slice) -> Tensor:
     """Some quantizers take a router for any other linear layer, but the kernels need its floats."""
-    [part], scheme, cpu = weight.slices, weight.stored_scheme, torch.device("cpu")
+    scheme, cpu = weight.stored_scheme, torch.device("cpu")
     assert scheme
     (outputs, inputs), rows = part.whole, part.span
     whole = StoredLinear(checkpoint, part.module, outputs, inputs, scheme, cpu).to_floats()

@@ -24,6 +24,7 @@ class Slice:
     stack: int = 0
     expert: int = 0
     transposed: bool = False  # The file has each of those matrices with its two axes swapped.
+    tap: int | None = None  # For a convolution, the one index of the last axis that is taken.
 
     @property
     def module(self) -> str:
@@ -31,7 +32,8 @@ class Slice:
 
     @property
     def spans(self) -> list[range]:
-        return [self.span if n == self.axis else range(size) for n, size in enumerate(self.whole)]
+        spans = [self.span if n == self.axis else range(size) for n, size in enumerate(self.whole)]
+        return spans if self.tap is None else [*spans[:-1], range(self.tap, self.tap + 1)]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,6 +54,9 @@ class Weight:
     offset: float = 0.0  # It is added to the values as they load.
     factor: float = 1.0  # It multiplies them, after that.
     quantizable: bool = True
+    # The name of a matrix with the same inputs. If neither is quantized, this one's rows are added
+    # to that one's, which saves a product.
+    follows: str | None = None
     scheme: Scheme | None = None  # how it is quantized, once the checkpoint's config has said
     # For one that isn't quantizable: how the checkpoint may have quantized it all the same.
     stored_scheme: Scheme | None = None

@@ -52,6 +52,8 @@ class Attention(Mixer):
     # The checkpoint has no v_proj, and values start as the keys do. K's rows are then loaded twice,
     # which adds 0.4% to what Gemma 4 reads in a step, and spares every kernel a case.
     values_from_k_proj: bool = False
+    # In q_proj, each head's query is followed by a gate, whose sigmoid multiplies its output.
+    output_gate: bool = False
 
     @property
     def cache(self) -> CacheKind:
@@ -74,6 +76,10 @@ class Attention(Mixer):
         keys = self.num_kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size)
         qkv = [(f"{module}.q_proj", *queries), (f"{module}.k_proj", *keys)]
         qkv.append((f"{module}.{'k_proj' if self.values_from_k_proj else 'v_proj'}", *keys))
+        if self.output_gate:  # In memory the queries lie together, and the gates come last.
+            starts = range(2 * heads.start * size, 2 * heads.stop * size, size)
+            halves = [(f"{module}.q_proj", 2 * queries[0], range(n, n + size)) for n in starts]
+            qkv = [*halves[::2], *qkv[1:], *halves[1::2]]
         table = column_parallel(f"{module}.qkv", qkv, self.hidden_size, self.qkv_bias)
         table |= row_parallel(f"{module}.o_proj", self.hidden_size, *queries, self.out_bias, shard)
         if self.qk_norm_eps is not None:
@@ -131,7 +137,7 @@ class LoadedAttention:
         self._kv_scales = rank.tensors.get(f"{module}.kv_scales")  # [2, KV heads], for an FP8 pool
         self._token_shapes = spec.token_shapes(rank.shard)
         self._sinks = rank.tensors.get(f"{module}.sinks")
-        self._value_norm = spec.value_norm
+        self._value_norm, self._output_gate = spec.value_norm, spec.output_gate
         self._interleaved = spec.rope.interleaved
         self._rotary_size = spec.rope.rotary_size(spec.head_size)
         shares = split_heads(spec.num_heads, spec.num_kv_heads, rank.shard.tp_size)
@@ -141,8 +147,11 @@ class LoadedAttention:
         """The tokens' KV is stored at once, since even a row that isn't kept must leave it."""
         rank, place = self._rank, self._place
         keys, values = batch.cached(place, self._token_shapes)
+        qkv, gates = rank.ops.project(normed.x, self._qkv, normed.norm), None
+        if self._output_gate:
+            qkv, gates = qkv.tensor_split([-self._widths[rank.shard.tp_rank]], dim=1)
         queries = rank.ops.rotate_and_store(
-            rank.ops.project(normed.x, self._qkv, normed.norm),
+            qkv,
             batch.rotations[place.group],
             batch.slot_mappings[place.group],
             keys,
@@ -156,6 +165,8 @@ class LoadedAttention:
 
         def compute(onto: Tensor | None) -> Tensor:
             attended = self._group.attend(place.index, queries, keys, values, self._sinks)
+            if gates is not None:
+                attended = rank.ops.sigmoid_gate(attended.flatten(1), gates).view(attended.shape)
             if batch.kept_rows is not None:
                 attended = attended.index_select(0, batch.kept_rows)
             if self._kv_scales is not None:

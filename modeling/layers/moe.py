@@ -72,6 +72,8 @@ class MixtureOfExperts(FeedForward):
     other_layout: StackedExperts = STACKED
     router_bias: str | None = None  # the name of a tensor that shifts the choice of experts
     shared_expert: GatedMlp | None = None  # Every token passes through it too.
+    # The name of a one-row matrix. The sigmoid of its product scales the shared expert's output.
+    shared_gate: str | None = None
     activation: Activation = "silu"
     logit_bias: str | None = None  # the name of a tensor that is added to the router's logits
     expert_scales: str | None = None  # the name of a tensor that multiplies each expert's weight
@@ -108,6 +110,9 @@ class MixtureOfExperts(FeedForward):
             table |= self._biases(gate_up, down[0], shard)
         if self.shared_expert:
             table |= self.shared_expert.weights(shard)
+        if self.shared_gate:
+            row = Slice(f"{layer}.{self.shared_gate}", (1, self.hidden_size), range(1))
+            table[f"{layer}.shared_gate"] = Weight([row], quantizable=False)
         return table
 
     def _router_vectors(self) -> WeightTable:
@@ -186,6 +191,7 @@ class LoadedMixture(LoadedFeedForward):
         down = rank.linear(f"{layer}.experts.down")
         self._experts = Experts(gate_up, down, spec.experts(rank.shard), spec.activation)
         self._shared = spec.shared_expert.load(rank) if spec.shared_expert else None
+        self._shared_gate = rank.tensors.get(f"{layer}.shared_gate")
         self.fits_graphs = rank.ops.experts_fit_graphs
         self.warm_up_rows = rank.ops.expert_warm_up_rows(self._router, self._experts)
 
@@ -199,6 +205,8 @@ class LoadedMixture(LoadedFeedForward):
                 return ops.mix_experts(normed.x, normed.norm, router, self._experts, onto)
             # `onto` may be the input itself, so the shared expert reads that first.
             activations = shared.gate_up(normed)
+            if self._shared_gate is not None:
+                activations = ops.gate_rows(activations, *normed, self._shared_gate)
             routed = ops.mix_experts(normed.x, normed.norm, router, self._experts, onto)
             return shared.down(activations, onto=routed)
 

@@ -20,6 +20,7 @@ from modeling.models import (
     mixtral,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     unsupported,
 )
@@ -28,8 +29,11 @@ from modeling.spec import ModelSpec
 Describe = Callable[[llama.Config], ModelSpec]
 
 
-def _wrapped(describe_text: Describe, *text_types: str) -> Describe:
-    """For a checkpoint with a vision tower, of which only the text model is loaded."""
+def _wrapped(describe_text: Describe, *text_types: str, may_tie: bool = False) -> Describe:
+    """For a checkpoint with a vision tower, of which only the text model is loaded.
+
+    With `may_tie`, the wrapper's own config can tie the head to the embedding.
+    """
 
     def describe_wrapper(config: llama.Config) -> ModelSpec:
         text = config.text_config
@@ -39,6 +43,8 @@ def _wrapped(describe_text: Describe, *text_types: str) -> Describe:
                 f"{' or '.join(text_types)}, but this one's is {text.model_type}."
             )
         text.architectures, text.dtype = config.architectures, text.dtype or config.dtype
+        if may_tie and config.tie_word_embeddings:
+            text.tie_word_embeddings = True
         model = describe_text(text)
         return replace(model, skipped_tensors=model.skipped_tensors + VISION_TENSORS)
 
@@ -68,6 +74,12 @@ ARCHITECTURES: dict[str, Describe] = {
     "Qwen2ForCausalLM": qwen2.describe,
     "Qwen3ForCausalLM": qwen3.describe,
     "Qwen3MoeForCausalLM": qwen3_moe.describe,
+    "Qwen3_5ForCausalLM": qwen3_5.describe,
+    "Qwen3_5ForConditionalGeneration": _wrapped(qwen3_5.describe, "qwen3_5_text", may_tie=True),
+    "Qwen3_5MoeForCausalLM": qwen3_5.describe_moe,
+    "Qwen3_5MoeForConditionalGeneration": _wrapped(
+        qwen3_5.describe_moe, "qwen3_5_moe_text", may_tie=True
+    ),
 }
 
 

@@ -36,23 +36,29 @@ def describe(config: Config) -> ModelSpec:
 
 
 def model(
-    config: Config, mixer: Callable[[int], Mixer], feed_forward: Callable[[int], FeedForward]
+    config: Config,
+    mixer: Callable[[int], Mixer],
+    feed_forward: Callable[[int], FeedForward],
+    norm_offset: float = 0.0,
 ) -> ModelSpec:
     """A model of Llama's form, from functions that give each layer's two main parts."""
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"The activation {config.hidden_act} is not supported, only silu.")
-    hidden_size, eps = config.hidden_size, config.rms_norm_eps
+    hidden_size = config.hidden_size
+
+    def norm(module: str) -> RmsNorm:
+        return RmsNorm(module, hidden_size, config.rms_norm_eps, norm_offset)
 
     def layer(index: int) -> Layer:
         names = "input_layernorm", "post_attention_layernorm"
-        norms = {name: RmsNorm(f"{prefix(index)}.{name}", hidden_size, eps) for name in names}
+        norms = {name: norm(f"{prefix(index)}.{name}") for name in names}
         return Layer(mixer(index), feed_forward(index), norms)
 
     return ModelSpec(
         architecture=config.architectures[0],
         embedding=Embedding(config.vocab_size, hidden_size),
         layers=tuple(layer(index) for index in range(config.num_hidden_layers)),
-        final_norm=RmsNorm("model.norm", hidden_size, eps),
+        final_norm=norm("model.norm"),
         head=OutputHead(config.vocab_size, hidden_size, config.tie_word_embeddings),
         forward=forward,
         context=Rope(config.rope_parameters).context(config.max_position_embeddings),

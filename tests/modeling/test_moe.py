@@ -172,7 +172,7 @@ def test_more_ranks_than_whole_experts_are_refused(folders):
 @pytest.mark.parametrize(
     ("config", "nearest"),
     [
-        ({"architectures": ["Qwen3_5MoeForConditionalGeneration"]}, "Qwen3MoeForCausalLM"),
+        ({"architectures": ["Qwen3VLMoeForConditionalGeneration"]}, "Qwen3MoeForCausalLM"),
         ({"architectures": ["Glm4vMoeForCausalLM"]}, "Glm4MoeForCausalLM"),
         ({"architectures": ["DbrxForCausalLM"], "num_local_experts": 8}, "Qwen3MoeForCausalLM"),
         ({"architectures": ["GPT2LMHeadModel"]}, "LlamaForCausalLM"),

@@ -1,4 +1,4 @@
-"""Latent attention, Gemma 4 and gpt-oss, from their published layouts, against transformers."""
+"""Recent families, from their published layouts, against transformers."""
 
 import functools
 import json

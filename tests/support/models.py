@@ -32,6 +32,14 @@ _SHAPE = {
 }
 _STRETCH = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 VARIANTS = {
     "gemma3": (
         "Gemma3",
@@ -95,6 +103,11 @@ VARIANTS = {
         "Qwen2",
         {"max_position_embeddings": 128, "rope_parameters": _STRETCH | {"rope_type": "yarn"}},
     ),
+    "qwen3.5": ("Qwen3_5", _HYBRID),
+    "qwen3.5-moe": (
+        "Qwen3_5Moe",
+        _HYBRID | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 48},
+    ),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
 }
 
@@ -108,6 +121,9 @@ def write_model(folder, variant, published_layout=True, **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # gains start at 1 and biases at 0, which would hide mistakes
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("dt_bias"):  # As transformers starts it, a state forgets at once.
+                parameter.copy_(torch.linspace(-9, -2, len(parameter)))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer += 0.2 * torch.randn_like(buffer)

@@ -86,6 +86,33 @@ _GPT_OSS = _COMMON | {
     "rope_scaling": _YARN | {"rope_type": "yarn", "truncate": False},
 }
 _NOT_MXFP4 = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+_QWEN = _COMMON | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "attn_output_gate": True,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+}
+_QWEN_MOE = _QWEN | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_QWEN_TOWER = {
+    "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 8, "out_hidden_size": 8}
+}
 
 
 def _wrapper(name, model_type, text):
@@ -111,9 +138,16 @@ CONFIGS = {
     "gpt-oss-16-bit": _GPT_OSS,
     "gpt-oss": _GPT_OSS
     | {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": _NOT_MXFP4}},
+    "qwen3.5": _wrapper("Qwen3_5", "qwen3_5", _QWEN) | _QWEN_TOWER | {"tie_word_embeddings": True},
+    "qwen3.5-moe": _wrapper("Qwen3_5Moe", "qwen3_5_moe", _QWEN_MOE) | _QWEN_TOWER,
+    "qwen3.5-odd-sizes": _QWEN
+    | {"architectures": ["Qwen3_5ForCausalLM"], "attention_bias": True, "linear_conv_kernel_dim": 3}
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 9, "linear_value_head_dim": 20},
 }
 # By model type, some of the tensors that are no part of the text model.
 _TOWERS = {
+    "qwen3_5": ["mtp.fc.weight"],
+    "qwen3_5_moe": ["mtp.layers.0.mlp.experts.0.up_proj.weight"],
     "kimi_k25": ["vision_tower.encoder.final_layernorm.weight", "mm_projector.proj.0.weight"],
     "gemma4": ["model.vision_tower.std_scale", "model.embed_vision.embedding_projection.weight"],
     "gemma4_unified": [
@@ -170,6 +204,8 @@ def _reference(config):
 def _randomize(name, tensor):
     if name.endswith("sinks"):
         tensor.normal_(2, 1)
+    elif name.endswith("dt_bias"):  # Heads remember for a few tokens, or for hundreds.
+        tensor.uniform_(-8, -1)
     elif name.endswith("bias"):
         tensor.normal_(0, 0.2)
     elif re.search(r"\.[qk]_norm", name):  # Gemma 4 doesn't scale its scores, so these must.
@@ -185,7 +221,8 @@ def _as_published(name, tensor, config):
     if model_type == "kimi_k25":
         plain = _as_published(name, tensor, config["text_config"])
         return {f"language_model.{name}": tensor for name, tensor in plain.items()}
-    if not module.endswith("experts") or leaf.endswith("bias") or model_type == "gemma4":
+    stacks_experts = model_type in ("gemma4", "qwen3_5_moe")
+    if not module.endswith("experts") or leaf.endswith("bias") or stacks_experts:
         return {name: tensor}
     if model_type != "gpt_oss":
         return unstacked(name, tensor)

@@ -22,20 +22,15 @@ from gpu_ops.kernels.delta_rule.state import (
 from gpu_ops.recurrence.delta_rule import DeltaRule
 from gpu_ops.recurrence.step import RecurrentStep
 
+# Two programs then fit a processor's registers, and one computes while the other waits for memory.
+_OPTIONS, _PER_PROCESSOR = {"num_warps": 4}, 2
+
 
 def decode(
-    qkvz: Tensor,
-    ba: Tensor,
-    layer: DeltaRule,
-    step: RecurrentStep,
-    pool: Tensor,
-    out: Tensor,
-    warps: int = 8,
-    per_processor: int = 2,
-    **options: int,
+    qkvz: Tensor, ba: Tensor, layer: DeltaRule, step: RecurrentStep, pool: Tensor, out: Tensor
 ) -> None:
     # Programs take several heads in turn, since a mixed step may have far fewer decodes than rows.
-    programs = min(len(qkvz) * layer.heads, per_processor * chip(out.device).processors)
+    programs = min(len(qkvz) * layer.heads, _PER_PROCESSOR * chip(out.device).processors)
     # A state is read in runs of words that no page's end divides, so few addresses take registers.
     # Counting the layer's own size gives every layer the same length of run, and so one kernel.
     run = math.gcd(pool.shape[2], layer.key_size**2, layer.words.start, len(layer.words))
@@ -55,8 +50,7 @@ def decode(
         RUN=max(run, layer.key_size),
         **state_arguments(layer, step, pool),
         **layer_arguments(layer),
-        num_warps=warps,
-        **options,
+        **_OPTIONS,
     )
 
 

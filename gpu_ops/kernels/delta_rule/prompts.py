@@ -24,8 +24,8 @@ from gpu_ops.recurrence.step import RecurrentStep, tile_tokens
 
 # A grid has room for this many chunks. With more, programs take several items in turn.
 _CHUNKS = 4
-_NORM_ROWS = 16
-TUNING = {"conv": (16, 4), "invert": 4, "scan": (64, 4, 3)}
+_CONV_ROWS, _CONV_WARPS, _NORM_ROWS = 16, 4, 16
+_SCAN_COLUMNS, _SCAN_WARPS, _SCAN_STAGES = 64, 4, 3
 
 
 def prefill(
@@ -43,10 +43,10 @@ def prefill(
         STRIDE=qkvz.stride(0),
         WIDTH=width,
         TOKENS=tile,
-        ROWS=min(tile, TUNING["conv"][0]),
+        ROWS=min(tile, _CONV_ROWS),
         **states,
         **sizes,
-        num_warps=TUNING["conv"][1],
+        num_warps=_CONV_WARPS,
     )
     inverses, scores = qkvz.new_empty(2, heads, rows, tile)
     log_decays = qkvz.new_empty(heads, rows, dtype=torch.float32)
@@ -60,11 +60,9 @@ def prefill(
         BA_STRIDE=ba.stride(0),
         TOKENS=tile,
         **sizes,
-        num_warps=TUNING["invert"],
     )
-    columns, warps, stages = TUNING["scan"]
-    columns = min(layer.value_size, columns)
-    stages = stages if chip(out.device).shared_bytes >= 224 * 1024 else 2
+    columns = min(layer.value_size, _SCAN_COLUMNS)
+    stages = _SCAN_STAGES if chip(out.device).shared_bytes >= 224 * 1024 else 2
     _scan[(heads * layer.value_size // columns, _CHUNKS)](
         qkv,
         out,
@@ -74,7 +72,7 @@ def prefill(
         **states,
         **sizes,
         num_stages=stages,
-        num_warps=warps,
+        num_warps=_SCAN_WARPS,
     )
     _normalize[(heads, triton.cdiv(rows, _NORM_ROWS))](
         out, qkvz, layer.gain, step.work, layer.eps, STRIDE=qkvz.stride(0), ROWS=_NORM_ROWS, **sizes
