@@ -25,7 +25,11 @@ from gpu_ops.recurrence.step import RecurrentStep, tile_tokens
 # A grid has room for this many chunks. With more, programs take several items in turn.
 _CHUNKS = 4
 _CONV_ROWS, _CONV_WARPS, _NORM_ROWS = 16, 4, 16
-_SCAN_COLUMNS, _SCAN_WARPS, _SCAN_STAGES = 64, 4, 3
+
+
+def _scan_tiling(device: torch.device) -> tuple[int, int, int]:
+    """Columns, warps and stages. Hopper's are the fastest measured; the others' just fit."""
+    return (64, 4, 3) if chip(device).capability == 90 else (64, 8, 2)
 
 
 def prefill(
@@ -61,8 +65,8 @@ def prefill(
         TOKENS=tile,
         **sizes,
     )
-    columns = min(layer.value_size, _SCAN_COLUMNS)
-    stages = _SCAN_STAGES if chip(out.device).shared_bytes >= 224 * 1024 else 2
+    columns, warps, stages = _scan_tiling(out.device)
+    columns = min(columns, layer.value_size)
     _scan[(heads * layer.value_size // columns, _CHUNKS)](
         qkv,
         out,
@@ -72,7 +76,7 @@ def prefill(
         **states,
         **sizes,
         num_stages=stages,
-        num_warps=_SCAN_WARPS,
+        num_warps=warps,
     )
     _normalize[(heads, triton.cdiv(rows, _NORM_ROWS))](
         out, qkvz, layer.gain, step.work, layer.eps, STRIDE=qkvz.stride(0), ROWS=_NORM_ROWS, **sizes
