@@ -60,6 +60,9 @@ GPT_OSS = shape("GptOss", 36, 2880, 64, 8, 2880, 201088, 131072, 1.5e5) | {
         "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],
     },
 }
+# transformers' defaults give these their recurrent layers, heads of 256 and experts.
+QWEN3_5_9B = shape("Qwen3_5", 32, 4096, 16, 4, 12288, 248320, 262144, 1e7)
+QWEN3_5_35B = shape("Qwen3_5Moe", 40, 2048, 16, 2, 512, 248320, 262144, 1e7)
 SHAPES = {
     "gemma-4-26b-a4b": GEMMA_26B,
     "glm-4.7-flash": GLM_FLASH | {"model_type": "glm4_moe_lite"},
@@ -70,6 +73,8 @@ SHAPES = {
     "llama-8b": LLAMA_8B,
     "llama-8b-int4": LLAMA_8B | INT4,
     "qwen3-30b-a3b": shape("Qwen3Moe", 48, 2048, 32, 4, 6144, 151936, 40960, 1e6) | EXPERTS_30B,
+    "qwen3.5-9b": QWEN3_5_9B | {"model_type": "qwen3_5_text"},
+    "qwen3.5-35b-a3b": QWEN3_5_35B | {"model_type": "qwen3_5_moe_text"},
     "qwen-72b": shape("Qwen2", 80, 8192, 64, 8, 29568, 152064, 32768, 1e6),
     "qwen-72b-int4": shape("Qwen2", 80, 8192, 64, 8, 29696, 152064, 32768, 1e6) | INT4,
     "qwen-7b-1m": shape("Qwen2", 28, 3584, 28, 4, 18944, 152064, 1010000, 1e7)
