@@ -24,6 +24,10 @@ def fill_randomly(table: WeightTable, tensors: dict[str, Tensor]) -> None:
             target.zero_()
         elif len(first.whole) == 1 and _GAIN.search(first.name):
             target.fill_(weight.factor)
+        elif name == "embedding" and "head" in table:
+            # Tokens must still differ in the last layers, to spread over their experts. A tied
+            # embedding stays small, or each token would predict itself.
+            target.normal_(generator=generator)
         elif weight.scheme is None:
             target.normal_(std=spread, generator=generator)
         elif weight.scheme.codes == "fp8":
