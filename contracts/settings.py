@@ -259,12 +259,17 @@ class Settings(BaseModel):
     tool_call_parser: Annotated[
         Literal[
             "auto",
+            "deepseek_v3",
+            "deepseek_v31",
+            "gemma4",
             "glm45",
             "glm47",
             "granite",
             "hermes",
+            "kimi_k2",
             "llama3_json",
             "mistral",
+            "openai",
             "qwen3_coder",
             "qwen3_xml",
             "none",
@@ -275,9 +280,22 @@ class Settings(BaseModel):
     enable_auto_tool_choice: bool = True
     """Look for tool calls in answers whose `tool_choice` is `auto`."""
     reasoning_parser: Annotated[
-        Literal["auto", "deepseek_r1", "glm45", "glm47", "qwen3", "none"], AnyCase
+        Literal[
+            "auto",
+            "deepseek_r1",
+            "deepseek_v3",
+            "gemma4",
+            "glm45",
+            "glm47",
+            "kimi_k2",
+            "mistral",
+            "openai_gptoss",
+            "qwen3",
+            "none",
+        ],
+        AnyCase,
     ] = "auto"
-    """All but `none` move an answer's opening `<think>` text to its reasoning field."""
+    """The format of the model's thoughts. `auto` reads it from the chat template."""
     uvicorn_log_level: Annotated[
         Literal["trace", "debug", "info", "warning", "error", "critical"], AnyCase
     ] = "warning"

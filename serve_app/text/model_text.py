@@ -9,9 +9,11 @@ from contracts.requests import Vocabulary
 from contracts.settings import Settings
 from modeling.checkpoint.files import read_text_config, tokenizer_folder
 from serve_app.text.generation_config import end_token_ids, sampling_defaults
+from serve_app.text.reasoning import HARMONY_PARSER, THOUGHT_FORMATS, thought_format
 from serve_app.text.tokenizer_files import load_tokenizer, read_chat_template
-
-THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
+from serve_app.text.tool_calls.formats import FORMATS, call_format
+from serve_app.text.tool_calls.formats.harmony import HARMONY
+from serve_app.text.tool_calls.interface import CallFormat
 
 
 class Text:
@@ -24,15 +26,18 @@ class Text:
         named_template = settings.chat_template
         self._template = None if named_template is None else read_chat_template(named_template)
         self._template_defaults = settings.default_chat_template_kwargs
+        self.template_text = str(self._template or self._tokenizer.chat_template or "")
+        self.call_format = self._call_format(settings)
+        self.thought_format = thought_format(settings.reasoning_parser, self.template_text)
         ends = [*end_token_ids(settings), self._tokenizer.eos_token_id]
+        ends += map(self.codec.token_to_id, self.call_format.end_markers)
         size = max(config.get("vocab_size", 0), self.codec.get_vocab_size())
         self.end_tokens = sorted({token for token in ends if token is not None and token < size})
         self.defaults = sampling_defaults(settings)
-        self.template_text = str(self._template or self._tokenizer.chat_template or "")
         self._longest_token = max(map(len, self.codec.get_vocab()))
         added = self.codec.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
-        opener, closer = map(self.codec.token_to_id, (THOUGHT_OPENER, THOUGHT_CLOSER))
+        opener, closer = map(self.codec.token_to_id, self.thought_format.markers)
         thought = None if opener is None or closer is None else (opener, closer)
         self.vocabulary = Vocabulary(self.codec.to_str(), size, self.end_tokens or None, thought)
         try:
@@ -41,6 +46,25 @@ class Text:
             raise StartupError(
                 f"llguidance can't read the tokenizer in {folder}: {error}"
             ) from None
+
+    def _call_format(self, settings: Settings) -> CallFormat:
+        """Harmony is a format of thoughts too, so either parser can name it, and they agree."""
+        calls, thoughts = settings.tool_call_parser, settings.reasoning_parser
+        form = call_format(calls, self.template_text)
+        taught = call_format("auto", self.template_text)
+        if thoughts != HARMONY_PARSER and HARMONY not in (form, taught):
+            return form
+        if FORMATS.get(calls, HARMONY) is not HARMONY or thoughts in THOUGHT_FORMATS:
+            raise StartupError(
+                f"--tool-call-parser {calls} with --reasoning-parser {thoughts} can't read the "
+                f"harmony format. Leave both out, or use openai and {HARMONY_PARSER}."
+            )
+        if missing := [each for each in HARMONY.markers if self.codec.token_to_id(each) is None]:
+            raise StartupError(
+                f"The harmony format needs the token {missing[0]}, which this tokenizer lacks. "
+                "Use the model's own chat template and parsers."
+            )
+        return HARMONY
 
     def describe(self) -> dict[str, Any]:
         tokenizer = self._tokenizer

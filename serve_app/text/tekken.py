@@ -20,35 +20,60 @@ _UNLISTED_SPECIAL_TOKENS = (
 )
 
 # Messages in a row with the same role make one turn. Version 3 has no turn for the system prompt,
-# and puts it at the start of the user's last turn.
+# and puts it at the start of the user's last turn. Tools come before that turn, and from version 13
+# before the user's first. They are left out of version 3, whose results must be parsed as JSON.
 _TEMPLATE = r"""
+{%- macro checked(id) %}
+    {{- id if id | length == 9 else raise_exception("A call's id must have nine characters.") }}
+{%- endmacro %}
 {%- set system = messages | selectattr("role", "eq", "system") | map(attribute="content") | list %}
-{%- set last_question = namespace(index=none) %}
-{%- for message in messages if not has_system_turn %}
+{%- set question = namespace(first=none, last=none) %}
+{%- for message in messages %}
     {%- if message.role == "user" and (loop.first or loop.previtem.role != "user") %}
-        {%- set last_question.index = loop.index %}
+        {%- set question.first = question.first or loop.index %}
+        {%- set question.last = loop.index %}
     {%- endif %}
 {%- endfor %}
+{%- set before_tools = question.last if version < 13 else question.first %}
 {{- bos_token }}
 {%- for message in messages %}
     {%- set opens = loop.first or loop.previtem.role != message.role %}
     {%- set closes = loop.last or loop.nextitem.role != message.role %}
+    {%- if tools and version >= 7 and loop.index == (before_tools or 1) %}
+        {{- "[AVAILABLE_TOOLS]" + tools | tojson + "[/AVAILABLE_TOOLS]" }}
+    {%- endif %}
     {%- if message.role == "system" %}
-        {{- "[SYSTEM_PROMPT]" + message.content + "[/SYSTEM_PROMPT]" if has_system_turn else "" }}
+        {{- "[SYSTEM_PROMPT]" + message.content + "[/SYSTEM_PROMPT]" if version >= 7 else "" }}
     {%- elif message.role == "user" %}
         {{- "[INST]" if opens else "\n\n" }}
-        {%- if system and loop.index == last_question.index %}
+        {%- if system and version < 7 and loop.index == question.last %}
             {{- system | join("\n\n") + "\n\n" }}
         {%- endif %}
         {{- message.content + ("[/INST]" if closes else "") }}
     {%- elif message.role == "assistant" %}
         {{- "" if opens else "\n\n" }}
-        {{- message.content.rstrip(" ") + eos_token if closes else message.content }}
+        {{- message.content.rstrip(" ") if closes else message.content }}
+        {%- for call in message.tool_calls if version >= 7 %}
+            {%- if version == 7 %}
+                {{- "[TOOL_CALLS][" if loop.first else ", " }}
+                {{- dict(call.function, id=checked(call.id)) | tojson }}
+                {{- "]" if loop.last else "" }}
+            {%- else %}
+                {{- "[TOOL_CALLS]" + call.function.name }}
+                {{- "[CALL_ID]" + checked(call.id) if version == 11 else "" }}
+                {{- "[ARGS]" + call.function.arguments | tojson }}
+            {%- endif %}
+        {%- endfor %}
+        {{- eos_token if closes else "" }}
+    {%- elif message.role == "tool" and version >= 7 %}
+        {{- "[TOOL_RESULTS]" }}
+        {{- checked(message.tool_call_id) + "[TOOL_CONTENT]" if version < 13 else "" }}
+        {{- message.content + "[/TOOL_RESULTS]" }}
     {%- else %}
         {{- raise_exception("It has no turn for the role " + message.role + ".") }}
     {%- endif %}
 {%- endfor %}"""
-_HAS_SYSTEM_TURN = {"v3": False, "v7": True, "v11": True, "v13": True}
+_VERSIONS = {"v3": 3, "v7": 7, "v11": 11, "v13": 13}
 
 
 def read_tekken(path: Path) -> dict[str, Any]:
@@ -62,9 +87,9 @@ def read_tekken(path: Path) -> dict[str, Any]:
 
 
 def _chat_template(version: str) -> str | None:
-    if version not in _HAS_SYSTEM_TURN:
+    if version not in _VERSIONS:
         return None
-    return f"{{%- set has_system_turn = {_HAS_SYSTEM_TURN[version]} %}}{_TEMPLATE}"
+    return f"{{%- set version = {_VERSIONS[version]} %}}{_TEMPLATE}"
 
 
 def _tokenizer(tekken: dict[str, Any]) -> Tokenizer:

@@ -12,11 +12,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from contracts.errors import RequestError
 from serve_app.api.neutral.requests import GenerationRequest
 from serve_app.text.conversation import Function
-from serve_app.text.grammars.call_grammars import CallGrammars, literal
+from serve_app.text.grammars.call_grammars import AnswerGrammars
 from serve_app.text.grammars.json_schemas import Schema, keywords_in
+from serve_app.text.grammars.rules import LONGEST_GRAMMAR, literal
 
 _COMPILE_SECONDS = 5.0
-_LONGEST_GRAMMAR = 2**20  # characters
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 # llguidance's errors give a place in the grammar, and quote its lines. The client never saw those.
 _QUOTED_GRAMMAR = re.compile(r"^(at )?\d+\(\d+\): |^ *\d+ \| .*(\n *\^ *$)?", re.MULTILINE)
@@ -27,7 +27,8 @@ class Compiled:
     grammar: str | None = None
     unenforced: list[str] = field(default_factory=list)  # keywords of the request's schemas
     is_free_text: bool = False  # but for any calls in it
-    holds_calls: bool = False  # to the functions that may be called, and to their schemas
+    # If it holds calls to the functions that may be called: their schemas, as they are enforced.
+    parameters: dict[str, dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Calling:
     """What an answer may call."""
 
     functions: list[Function]
-    grammars: CallGrammars
+    grammars: AnswerGrammars
     required: bool
     several: bool
     restricted: bool  # whether the prompt shows other functions too, which may not be called
@@ -115,16 +116,17 @@ class GrammarCompiler:
             return f"start: {schema.as_lark()}"
 
         is_free_text = calling is not None and not (calling.required or answer)
-        compiled = self._compile_schemas(schemas, write)
-        return replace(compiled, is_free_text=is_free_text, holds_calls=calling is not None)
+        compiled, enforced = self._compile_schemas(schemas, write)
+        parameters = {name: enforced[field].value for name, field in fields.items()}
+        return replace(compiled, is_free_text=is_free_text, parameters=parameters or None)
 
     def _compile_schemas(
         self, schemas: dict[str, Schema], write: Callable[[Mapping[str, Schema]], str]
-    ) -> Compiled:
+    ) -> tuple[Compiled, dict[str, Schema]]:
         grammar = _within_limit(write(schemas))
         try:
             if not self._warnings(grammar):
-                return Compiled(grammar)
+                return Compiled(grammar), schemas
         except ValueError:
             pass  # Below, the schema at fault is mended or named.
         usable, unenforced = {}, set()
@@ -140,7 +142,7 @@ class GrammarCompiler:
             unenforced |= keywords
         grammar = write(usable)
         self._warnings(grammar)
-        return Compiled(grammar, sorted(unenforced))
+        return Compiled(grammar, sorted(unenforced)), usable
 
     def _enforceable(self, schema: Schema) -> tuple[Schema, set[str]]:
         """A form of the schema that compiles, and the keywords that it won't enforce."""
@@ -161,8 +163,8 @@ class GrammarCompiler:
 
 
 def _within_limit(grammar: str) -> str:
-    if len(grammar) > _LONGEST_GRAMMAR:
-        raise ValueError(f"it is longer than {_LONGEST_GRAMMAR} characters")
+    if len(grammar) > LONGEST_GRAMMAR:
+        raise ValueError(f"it is longer than {LONGEST_GRAMMAR} characters")
     return grammar
 
 

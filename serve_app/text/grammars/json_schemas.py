@@ -25,6 +25,9 @@ _HOLD_SCHEMAS = (
 _FRAGILE = {"pattern": "string", "patternProperties": "object", "multipleOf": "number"}
 _BEYOND_LLGUIDANCE = re.compile("not supported|not disjoint|too many digits")
 
+_REFERENCE = re.compile(r'"\$ref": "([^"]*)"')
+_TO_DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%\\]+)")
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -63,10 +66,33 @@ class Schema:
             raise ValueError("x-guidance must be an object")
         return "%json " + json.dumps(self.value | {"x-guidance": options | {"lenient": True}})
 
+    @property
+    def can_be_taken_apart(self) -> bool:
+        """Whether its references are all to its definitions, which a `part` can take along."""
+        return all(map(_TO_DEFINITION.fullmatch, _references(self.value)))
+
+    def part(self, subschema: Any) -> Self:
+        """A schema that stands within this one, with the definitions that it needs."""
+        if not isinstance(subschema, dict):
+            return replace(self, value={"allOf": [subschema]})
+        definitions: dict[str, dict[str, Any]] = {}
+        waiting = _references(subschema)
+        while waiting:
+            _, keyword, name = waiting.pop().split("/")
+            own, needed = self.value.get(keyword), definitions.setdefault(keyword, {})
+            if isinstance(own, dict) and name in own and name not in needed:
+                needed[name] = own[name]
+                waiting += _references(own[name])
+        return replace(self, value=subschema | definitions)
+
     def without_uncompilable(self) -> tuple[Self, set[str]]:
         """The schema less the keywords that llguidance would fail on, and their names."""
         dropped: set[str] = set()
         return replace(self, value=_pruned(self.value, dropped)), dropped
+
+
+def _references(schema: Any) -> list[str]:
+    return _REFERENCE.findall(json.dumps(schema, ensure_ascii=False))
 
 
 def keywords_in(warnings: Iterable[str]) -> set[str]:

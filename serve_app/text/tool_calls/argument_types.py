@@ -72,13 +72,13 @@ def _alternatives(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, An
         schema = waiting.popleft()
         if isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = schema
-            waiting.append(_referred_to(schema.get("$ref"), root))
+            waiting.append(referred_to(schema.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 waiting.extend(_items(schema.get(keyword)))
     return list(found.values())
 
 
-def _referred_to(reference: Any, root: dict[str, Any]) -> Any:
+def referred_to(reference: Any, root: dict[str, Any]) -> Any:
     if not (isinstance(reference, str) and reference.startswith("#/")):
         return None
     schema: Any = root

@@ -1,7 +1,7 @@
 """Finding tool calls in an answer as its text streams in.
 
-This reads JSON objects with a name and arguments, between a format's markers. However the text is
-cut into chunks, the same content and calls come out.
+This reads calls whose arguments are JSON, between a format's markers. However the text is cut into
+chunks, the same content and calls come out.
 """
 
 import json
@@ -11,14 +11,14 @@ import string
 from collections.abc import Collection
 from typing import Any
 
+import regex
+
 from serve_app.text.detokenizer import first_overlap
 from serve_app.text.tool_calls.interface import CallFormat
 
 _NAME_FIRST = re.compile(
     r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
-_BARE_NAME = re.compile(r"([\w.-]+)(?:\[ARGS\])?(?=\{)")
-_PART_OF_BARE_NAME = re.compile(r"[\w.-]*(?:\[[A-Z]*\]?)?")
 _JSON_SIGNS = re.compile(r'[{}"\\]')
 _IDS = random.SystemRandom()
 
@@ -27,7 +27,7 @@ class _ObjectEnd:
     """Finds where a JSON object closes, across chunks of text."""
 
     def __init__(self, depth: int = 0) -> None:
-        self._depth, self._in_string, self._escaped_at = depth, False, -1
+        self._depth, self.in_string, self._escaped_at = depth, False, -1
 
     def find(self, text: str) -> int | None:
         for sign in _JSON_SIGNS.finditer(text):
@@ -36,8 +36,8 @@ class _ObjectEnd:
             if sign[0] == "\\":
                 self._escaped_at = sign.end()
             elif sign[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
+                self.in_string = not self.in_string
+            elif not self.in_string:
                 self._depth += 1 if sign[0] == "{" else -1
                 if not self._depth:
                     return sign.end()
@@ -45,20 +45,53 @@ class _ObjectEnd:
         return None
 
 
+class CallDeltas:
+    """OpenAI's deltas for one answer's calls. Without `several`, only the first is told of."""
+
+    def __init__(self, several: bool) -> None:
+        self._several = several
+        self._deltas: dict[int, dict[str, Any]] = {}
+        self._ids: set[str] = set()
+        self.count = 0
+
+    def begin(self, name: str, arguments: str, call_id: str | None = None) -> None:
+        if call_id is None or call_id in self._ids:
+            # Mistral's templates take ids of nine letters and digits only.
+            call_id = "".join(_IDS.choices(string.ascii_letters + string.digits, k=9))
+        self._ids.add(call_id)
+        function = {"name": name, "arguments": arguments}
+        delta = {"index": self.count, "id": call_id, "type": "function", "function": function}
+        self._deltas[self.count] = delta
+        self.count += 1
+
+    def extend(self, arguments: str) -> None:
+        if arguments:
+            empty = {"index": self.count - 1, "function": {"arguments": ""}}
+            self._deltas.setdefault(self.count - 1, empty)["function"]["arguments"] += arguments
+
+    def take(self) -> list[dict[str, Any]]:
+        """One for each call that has begun or grown since the last time."""
+        deltas, self._deltas = self._deltas, {}
+        return [delta for number, delta in deltas.items() if self._several or not number]
+
+
 class CallReader:
     """Each state takes what it can of the held text, and returns whether another should go on."""
 
-    def __init__(
-        self, form: CallFormat, names: Collection[str], forced: bool, several: bool = True
-    ) -> None:
-        self._form, self._names, self._several = form, names, several
-        self._filler = re.compile(f"(?:{'|'.join(map(re.escape, form.delimiters))}|[][\\s,;])*")
-        self._state = self._between_calls if forced or form.unmarked else self._in_text
+    def __init__(self, form: CallFormat, names: Collection[str], several: bool = True) -> None:
+        self._form, self._names = form, names
+        delimiters = "|".join(map(re.escape, form.delimiters))
+        self._delimiter = regex.compile(delimiters)
+        self._filler = re.compile(f"(?:{delimiters}|[][\\s,;])*")
+        self._state = self._between_calls if form.unmarked else self._in_text
         self._held, self._final, self._cut = "", False, False
         self._end, self._wrapped = _ObjectEnd(), False
         self._content = ""
-        self._deltas: dict[int, dict[str, Any]] = {}
-        self.calls = 0
+        self._calls = CallDeltas(several)
+
+    @property
+    def calls(self) -> int:
+        return self._calls.count
 
     def feed(self, text: str, final: bool, cut: bool = False) -> tuple[str, list[dict[str, Any]]]:
         """New content, and OpenAI's deltas for the calls that began or grew.
@@ -66,11 +99,10 @@ class CallReader:
         `cut` says that the answer ends at a limit on its length, and not by the model's choice.
         """
         self._held += text
-        self._final, self._cut = final, cut
-        self._content, self._deltas = "", {}
+        self._final, self._cut, self._content = final, cut, ""
         while self._state():
             pass
-        return self._content, [delta for n, delta in self._deltas.items() if self._several or not n]
+        return self._content, self._calls.take()
 
     def _take(self, count: int | None) -> str:
         taken = self._held[:count]
@@ -100,26 +132,38 @@ class CallReader:
         return found
 
     def _between_calls(self) -> bool:
+        form = self._form
         filler, marked = self._leading_filler()
-        rest, bare_names = self._held[len(filler) :], self._form.name_separator is not None
-        head = _NAME_FIRST.match(rest) or (marked and bare_names and _BARE_NAME.match(rest))
-        if head and (marked or head[1] in self._names):
+        rest = self._held[len(filler) :]
+        head = form.head.match(rest, partial=True) if marked and form.head else None
+        if head and not head.partial:
             self._take(len(filler) + head.end())
-            self._begin(head[1], "")
-            self._state, self._end, self._wrapped = self._in_arguments, _ObjectEnd(), rest[0] == "{"
+            has_arguments = self._held.startswith("{")
+            self._calls.begin(
+                head["name"], "" if has_arguments else "{}", head.groupdict().get("id")
+            )
+            if has_arguments:
+                self._read_arguments(wrapped=False)
+            return True
+        if (named := _NAME_FIRST.match(rest)) and (marked or named[1] in self._names):
+            self._take(len(filler) + named.end())
+            self._calls.begin(named[1], "")
+            self._read_arguments(wrapped=True)
             return True
         if rest.startswith("{"):
             end = _ObjectEnd().find(rest)
             if end and (call := _whole_call(rest[:end])) and (marked or call[0] in self._names):
                 self._take(len(filler) + end)
-                self._begin(*call)
+                self._calls.begin(*call)
                 return True
             undecided = end is None
         else:
-            undecided = any(marker.startswith(rest) for marker in self._form.delimiters)
+            # A marker may begin with a bracket, which the filler has then taken.
+            overlap = min(first_overlap(self._held, marker) for marker in form.delimiters)
+            undecided = overlap <= len(filler)
             if undecided and self._cut and self.calls:
                 return False  # Half a marker after a call is no content.
-            undecided |= bare_names and bool(_PART_OF_BARE_NAME.fullmatch(rest))
+            undecided |= head is not None
         if undecided and not self._final:
             return False
         self._take(len(filler))
@@ -128,13 +172,30 @@ class CallReader:
         self._state = self._in_text
         return True
 
+    def _read_arguments(self, wrapped: bool) -> None:
+        """`wrapped` says that they are within another object, which has the name."""
+        self._state, self._end, self._wrapped = self._in_arguments, _ObjectEnd(), wrapped
+
     def _in_arguments(self) -> bool:
-        end = self._end.find(self._held)
-        self._extend(self._take(end))
+        """Outside a string, a reserved marker ends arguments that the model has left open."""
+        marker = None
+        if self._form.reserved:
+            marker = self._delimiter.search(self._held, partial=not self._final)
+        text = self._held[: marker.start()] if marker else self._held
+        end = self._end.find(text)
+        self._calls.extend(self._take(end or len(text)))
         if end:
             self._state = self._after_arguments if self._wrapped else self._between_calls
             self._end = _ObjectEnd(depth=1)
-        return bool(end)
+            return True
+        if not marker or marker.partial:
+            return False
+        if self._end.in_string:
+            self._end.find(marker[0])
+            self._calls.extend(self._take(len(marker[0])))
+        else:
+            self._state = self._between_calls
+        return True
 
     def _after_arguments(self) -> bool:
         end = self._end.find(self._held)
@@ -142,19 +203,6 @@ class CallReader:
         if end:
             self._state = self._between_calls
         return bool(end)
-
-    def _begin(self, name: str, arguments: str) -> None:
-        # Mistral's templates take ids of nine letters and digits only.
-        call_id = "".join(_IDS.choices(string.ascii_letters + string.digits, k=9))
-        function = {"name": name, "arguments": arguments}
-        delta = {"index": self.calls, "id": call_id, "type": "function", "function": function}
-        self._deltas[self.calls] = delta
-        self.calls += 1
-
-    def _extend(self, arguments: str) -> None:
-        if arguments:
-            empty = {"index": self.calls - 1, "function": {"arguments": ""}}
-            self._deltas.setdefault(self.calls - 1, empty)["function"]["arguments"] += arguments
 
 
 def _whole_call(text: str) -> tuple[str, str] | None:

@@ -4,23 +4,24 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from serve_app.text.tool_calls.argument_shapes import constrained_types
 from serve_app.text.tool_calls.argument_types import argument_types, as_json
 from serve_app.text.tool_calls.call_reader import CallReader
 from serve_app.text.tool_calls.interface import CallFormat
 
 
 class TaggedCallReader(CallReader):
-    """It still reads a call in JSON, which is how a grammar has the model write one.
+    """It still reads a call that is in JSON, as a whole or after its name.
 
     A string streams as it comes. Any other value is held until it ends, since only all of it
     shows its type.
     """
 
     def __init__(
-        self, form: CallFormat, parameters: Mapping[str, Any], forced: bool, several: bool = True
+        self, form: CallFormat, parameters: Mapping[str, Any], several: bool = True
     ) -> None:
         """`parameters` has the schema of each function that may be called, by its name."""
-        super().__init__(form, parameters, forced, several)
+        super().__init__(form, parameters, several)
         assert form.tags
         self._tags, self._parameters = form.tags, parameters
         self._schema: dict[str, Any] = {}  # of the function that is being called
@@ -52,10 +53,19 @@ class TaggedCallReader(CallReader):
         if not (marked or name in self._names):
             return super()._between_calls()
         self._take(head.end())
-        self._begin(name, "{")
+        self._calls.begin(name, "")
         self._schema, self._has_arguments = self._parameters.get(name) or {}, False
-        self._state = self._between_arguments
+        self._state = self._before_arguments
         return True
+
+    def _before_arguments(self) -> bool:
+        self._held = self._held.lstrip()
+        if self._held.startswith("{"):
+            self._read_arguments(wrapped=False)
+        elif self._held or self._final:
+            self._calls.extend("{")
+            self._state = self._between_arguments
+        return self._state != self._before_arguments
 
     def _between_arguments(self) -> bool:
         self._held = held = self._held.lstrip()
@@ -63,7 +73,8 @@ class TaggedCallReader(CallReader):
         if key and not key.partial:
             self._take(key.end())
             self._key = key[1].strip()
-            self._types = argument_types(self._schema, self._key)
+            types_of = constrained_types if self._tags.constrained else argument_types
+            self._types = types_of(self._schema, self._key)
             self._state = self._before_value
             return True
         if held.startswith(closer):
@@ -71,7 +82,7 @@ class TaggedCallReader(CallReader):
         elif (key or closer.startswith(held)) and (self._cut or not self._final):
             return False
         # The call is over, whether the model has closed it or gone on to something else.
-        self._extend("}")
+        self._calls.extend("}")
         self._state = self._between_calls
         return True
 
@@ -88,7 +99,7 @@ class TaggedCallReader(CallReader):
         end = self._tags.value_end.search(self._held, partial=True)
         text = self._take(end.start() if end else None)
         if self._is_string:
-            self._extend(json.dumps(text, ensure_ascii=False)[1:-1])
+            self._calls.extend(json.dumps(text, ensure_ascii=False)[1:-1])
         else:
             self._value.append(text)
         if end and not end.partial:
@@ -99,7 +110,7 @@ class TaggedCallReader(CallReader):
             # If the answer ends here, the JSON stays open, and nobody takes the value for whole.
             return False
         if self._is_string:
-            self._extend('"')
+            self._calls.extend('"')
         else:
             self._write_argument(as_json("".join(self._value), self._types))
             self._value.clear()
@@ -112,12 +123,5 @@ class TaggedCallReader(CallReader):
 
     def _write_argument(self, value: str) -> None:
         comma = ", " if self._has_arguments else ""
-        self._extend(f"{comma}{json.dumps(self._key, ensure_ascii=False)}: {value}")
+        self._calls.extend(f"{comma}{json.dumps(self._key, ensure_ascii=False)}: {value}")
         self._has_arguments = True
-
-
-def reader_for(
-    form: CallFormat, parameters: Mapping[str, Any], forced: bool, several: bool = True
-) -> CallReader:
-    reader = TaggedCallReader if form.tags else CallReader
-    return reader(form, parameters, forced, several)

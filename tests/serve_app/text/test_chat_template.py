@@ -10,7 +10,6 @@ from serve_app.api.openai.bodies import ChatBody, validated
 from serve_app.text.answers.thought_budgets import thought_budget
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.model_text import Text
-from serve_app.text.tool_calls.formats import call_format
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 ALTERNATING = (
@@ -51,8 +50,7 @@ def text_with(tiny):
 @pytest.fixture
 def render(text_with):
     def render(template, **fields):
-        form = call_format("auto", template)
-        return ChatTemplate(text_with(template), form).render(body(**fields))
+        return ChatTemplate(text_with(template)).render(body(**fields))
 
     return render
 

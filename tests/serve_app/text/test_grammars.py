@@ -10,9 +10,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from contracts.errors import RequestError
 from serve_app.api.openai.bodies import ChatBody, validated
+from serve_app.text.answers.reader import call_reader
 from serve_app.text.grammars.call_grammars import CallGrammars
 from serve_app.text.grammars.compiler import Calling, GrammarCompiler
-from serve_app.text.tool_calls.call_reader import CallReader
 from serve_app.text.tool_calls.formats import FORMATS
 from tests.support import models
 
@@ -20,15 +20,21 @@ DAYS = {"type": "object", "properties": {"days": {"type": "integer"}}, "required
 NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 NAMED["additionalProperties"] = False
 CALL = '{"name": "book", "arguments": {"days": 3}}'
+HERMES_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
 NATIVE_CALLS = [
-    ("hermes", f"<tool_call>\n{CALL}\n</tool_call>"),
+    ("hermes", HERMES_CALL),
     ("hermes", f"<tool_call>{CALL}</tool_call>\n<tool_call>{CALL}</tool_call>"),
     ("mistral", f"[TOOL_CALLS] [{CALL}, {CALL}]"),
     ("mistral", '[TOOL_CALLS]book[ARGS]{"days": 3}'),
     ("granite", f"<|tool_call|>[{CALL}, {CALL}]"),
     ("granite", f"<tool_call>[{CALL}]"),
-    ("qwen3_coder", f"<tool_call>\n{CALL}\n</tool_call>"),
-    ("glm45", f"<tool_call>{CALL}</tool_call>"),
+    (
+        "qwen3_coder",
+        "<tool_call>\n<function=book>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+    ),
+    ("glm45", "<tool_call>book\n<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>"),
+    ("glm47", "<tool_call>book<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>"),
+    ("gemma4", "<|tool_call>call:book{days:3}<tool_call|>"),
     ("llama3_json", CALL.replace("arguments", "parameters")),
     ("llama3_json", "<|python_tag|>" + CALL.replace("arguments", "parameters")),
 ]
@@ -104,7 +110,7 @@ def test_or_else_it_is_refused(form):
     ],
 )
 def test_a_tools_schema_in_the_wrong_place_is_enforced(given):
-    assert Request(tools=[given], tool_choice="required").allows(f"[{CALL}]")
+    assert Request(tools=[given], tool_choice="required").allows(HERMES_CALL)
 
 
 def schema_of(annotation):
@@ -128,7 +134,7 @@ def test_what_cannot_be_enforced_is_named_and_refused_only_if_strict(schema, key
     parameters = {"properties": {"pattern": schema}, "required": ["pattern"]}
     request = Request(tools=[tool("book", parameters)], tool_choice="required")
     assert request.compiled.unenforced == [keyword]
-    call = '[{"name": "book", "arguments": {"pattern": %s}}]'
+    call = '<tool_call>{"name": "book", "arguments": {"pattern": %s}}</tool_call>'
     assert request.allows(call % fits) and not request.allows(call % "null")
     tools = [tool("other"), tool("book", parameters, strict=True)]
     message = refusal(tools=tools, tool_choice="required")
@@ -158,8 +164,13 @@ class TestCallsInTheModelsOwnForm:
         request = Request(form, marker_tokens, tools=[tool("book")], response_format=answer)
         assert request.allows(call) and request.allows('{"name": "Ada"}')
         assert not any(map(request.allows, ["{}", "Hello", call.replace("book", "cook")]))
-        content, calls = CallReader(FORMATS[form], {"book"}, False).feed(call, final=True)
+        content, calls = call_reader(FORMATS[form], {"book": DAYS}).feed(call, final=True)
         assert not content and calls[0]["function"] == {"name": "book", "arguments": '{"days": 3}'}
+
+    def test_a_forced_call_is_one_of_them(self, form, call, marker_tokens):
+        request = Request(form, marker_tokens, tools=[tool("book")], tool_choice="required")
+        assert request.allows(call) and request.allows(f"\n\n{call}")
+        assert not any(map(request.allows, ["", f"So: {call}", call.replace("book", "cook")]))
 
     def test_a_strict_tool_is_enforced_within_free_text(self, form, call, marker_tokens):
         request = Request(form, marker_tokens, tools=[tool("book", strict=True)])
@@ -173,8 +184,8 @@ def test_only_allowed_tools_can_be_called():
         choice = {"type": "allowed_tools", "allowed_tools": allowed}
         return Request(tools=[tool("book"), tool("cook")], tool_choice=choice)
 
-    for mode, call in [("auto", f"<tool_call>{CALL}</tool_call>"), ("required", f"[{CALL}]")]:
-        assert request(mode).allows(call) and not request(mode, "cook").allows(call)
+    for mode in ("auto", "required"):
+        assert request(mode).allows(HERMES_CALL) and not request(mode, "cook").allows(HERMES_CALL)
         assert request(mode).allows("Hello") == (mode == "auto")
     with pytest.raises(RequestError, match="isn't in tools"):
         request("auto", "look")

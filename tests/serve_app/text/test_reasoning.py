@@ -2,7 +2,7 @@
 
 import pytest
 
-from serve_app.text.reasoning import ThoughtReader, leaves_thought_open
+from serve_app.text.reasoning import THINK, ThoughtReader
 
 
 @pytest.mark.parametrize(
@@ -16,12 +16,12 @@ from serve_app.text.reasoning import ThoughtReader, leaves_thought_open
     ],
 )
 def test_thoughts(is_open, text, expected):
-    assert ThoughtReader(is_open).feed(text, final=True) == expected
-    reader = ThoughtReader(is_open)
+    assert ThoughtReader(THINK, is_open).feed(text, final=True) == expected
+    reader = ThoughtReader(THINK, is_open)
     chunks = [reader.feed(letter, final=False) for letter in text] + [reader.feed("", final=True)]
     assert tuple(map("".join, zip(*chunks, strict=True))) == expected
 
 
 def test_a_continued_message_may_be_in_mid_thought():
-    assert leaves_thought_open("…", "<think>Let me") and leaves_thought_open("<think>\n", "")
-    assert not leaves_thought_open("…", "<think>Hm.</think> So")
+    assert THINK.is_left_open("…", "<think>Let me") and THINK.is_left_open("<think>\n", "")
+    assert not THINK.is_left_open("…", "<think>Hm.</think> So")

@@ -139,9 +139,34 @@ def test_tekken_alone_gives_a_bos_and_a_template(folder, version, expected):
     assert text.render_chat(messages, {"add_generation_prompt": True}) == expected
 
 
-@pytest.mark.parametrize("version", ["v3", "v13"])
-def test_tekken_alone_takes_tools_and_results_in_the_form_of_hermes(folder, version):
+@pytest.mark.parametrize(
+    ("version", "call", "result"),
+    [
+        ("v7", '[{"name": "time", "arguments": {}, "id": "abcdef123"}]', "abcdef123[TOOL_CONTENT]"),
+        ("v11", "time[CALL_ID]abcdef123[ARGS]{}", "abcdef123[TOOL_CONTENT]"),
+        ("v13", "time[ARGS]{}", ""),
+    ],
+)
+def test_tekken_alone_takes_tools_in_mistrals_form(folder, version, call, result):
     template = ChatTemplate(only_tekken(folder, version))
+    tools = [{"type": "function", "function": {"name": "time"}}]
+
+    def render(call_id):
+        calls = [{"id": call_id, "function": {"name": "time"}}]
+        messages = [*HI, {"role": "assistant", "content": "Yes?"}, *HI]
+        messages.append({"role": "assistant", "tool_calls": calls})
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": "noon"})
+        return template.render(Conversation(messages=messages, tools=tools))
+
+    turns = ["[INST]Hi[/INST]Yes?</s>", "[INST]Hi[/INST]"]
+    turns.insert(int(version != "v13"), f"[AVAILABLE_TOOLS]{json.dumps(tools)}[/AVAILABLE_TOOLS]")
+    turns.append(f"[TOOL_CALLS]{call}</s>[TOOL_RESULTS]{result}noon[/TOOL_RESULTS]")
+    assert render("abcdef123") == "<s>" + "".join(turns)
+    assert len(render("call_from_elsewhere")) == len(render("abcdef123"))
+
+
+def test_the_oldest_tekken_takes_tools_and_results_in_the_form_of_hermes(folder):
+    template = ChatTemplate(only_tekken(folder, "v3"))
     called = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "time"}}]}
     result = {"role": "tool", "tool_call_id": "a", "content": "noon"}
     tools = [{"function": {"name": "time"}}]

@@ -6,25 +6,29 @@
 </tool_call>
 """
 
+from dataclasses import replace
+
 import regex
 
-from serve_app.text.tool_calls.formats.hermes import HERMES
-from serve_app.text.tool_calls.interface import CallFormat, Tags
+from serve_app.text.tool_calls.interface import BARE_NAME, CallFormat, Layout, Tags
 
-_NEXT_TAG = r"\s*(?=<arg_key>|</tool_call>)"
+_NEXT_TAG = "<arg_key>|</tool_call>"
 
-GLM = CallFormat(
-    signs=("<arg_key>",),
+_TAGS = Tags(
+    head=regex.compile(rf"({BARE_NAME})\s*(?={_NEXT_TAG}|\{{)"),
+    key=regex.compile(r"<arg_key>([^<>]{1,256})</arg_key>\s*<arg_value>"),
+    value_closer="</arg_value>",
+    # Values aren't escaped, so a closing tag counts only if the call goes on properly after it.
+    value_end=regex.compile(rf"</arg_value>\s*(?={_NEXT_TAG})"),
+    call_closer="</tool_call>",
+    layout=("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
+)
+_FREE = CallFormat(
+    sign="<arg_key>",
     openers=("<tool_call>",),
     closer="</tool_call>",
-    tags=Tags(
-        head=regex.compile(r"([^\s<>{}]{1,256})" + _NEXT_TAG),
-        key=regex.compile(r"<arg_key>([^<>]{1,256})</arg_key>\s*<arg_value>"),
-        value_closer="</arg_value>",
-        # Values aren't escaped, so a closing tag counts only if the call goes on properly after it.
-        value_end=regex.compile("</arg_value>" + _NEXT_TAG),
-        call_closer="</tool_call>",
-        inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    ),
-    under_grammar=HERMES,
+    inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    layout=Layout(head="{name}\n", tail="</tool_call>", optional_newlines=True),
+    tags=_TAGS,
 )
+GLM = replace(_FREE, under_grammar=replace(_FREE, tags=replace(_TAGS, constrained=True)))

@@ -7,7 +7,5 @@ from dataclasses import replace
 
 from serve_app.text.tool_calls.interface import CallFormat
 
-_MARKED = CallFormat(
-    signs=("<|tool_call|>",), openers=("<|tool_call|>", "<tool_call>"), listed=True
-)
+_MARKED = CallFormat(sign=r"<\|tool_call\|>", openers=("<|tool_call|>", "<tool_call>"), listed=True)
 GRANITE = replace(_MARKED, unmarked=True, under_grammar=_MARKED)

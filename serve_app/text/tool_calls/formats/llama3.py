@@ -6,7 +6,7 @@
 from serve_app.text.tool_calls.interface import CallFormat
 
 LLAMA3 = CallFormat(
-    signs=("<|python_tag|>", "ipython"),
+    sign=r"<\|python_tag\|>|ipython",
     openers=("<|python_tag|>",),
     arguments_key="parameters",
     unmarked=True,

@@ -2,10 +2,22 @@
 
 [TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}]
 [TOOL_CALLS]weather[ARGS]{"city": "Oslo"}
+
+Version 11, which is Mistral Small 3.2's, may put `[CALL_ID]` and an id after the name.
 """
 
-from serve_app.text.tool_calls.interface import CallFormat
+import regex
+
+from serve_app.text.tool_calls.interface import BARE_NAME, CallFormat, Layout
 
 MISTRAL = CallFormat(
-    signs=("[TOOL_CALLS]",), openers=("[TOOL_CALLS]",), listed=True, name_separator="[ARGS]"
+    sign=r"\[TOOL_CALLS\]",
+    openers=("[TOOL_CALLS]",),
+    inner_markers=("[CALL_ID]", "[ARGS]"),
+    reserved=True,
+    listed=True,
+    layout=Layout(head="{name}[ARGS]"),
+    head=regex.compile(
+        rf"(?P<name>{BARE_NAME})(?:\[CALL_ID\]\w{{0,64}})?(?:\[ARGS\]\s*)?(?=\{{)",
+    ),
 )

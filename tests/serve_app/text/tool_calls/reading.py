@@ -1,12 +1,12 @@
 """Joining a reader's deltas as a client does."""
 
+from serve_app.text.answers.reader import call_reader
 from serve_app.text.tool_calls.formats import FORMATS
-from serve_app.text.tool_calls.tagged_reader import reader_for
 
 
-def read_calls(parser, chunks, functions=None, forced=False, ends=True, cut=False):
+def read_calls(parser, chunks, functions=None, ends=True, cut=False):
     """The content, and each call's name and arguments."""
-    reader = reader_for(FORMATS[parser], functions or {"weather": None}, forced)
+    reader = call_reader(FORMATS[parser], functions or {"weather": None})
     content, calls = "", []
     for n, chunk in enumerate(chunks):
         final = ends and n == len(chunks) - 1

@@ -47,11 +47,6 @@ def test_calls(name, text, content, calls):
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_format_reads_a_forced_call(name):
-    assert read_calls(name, list(f"[{CALL}, {CALL}]"), forced=True) == ("", ONE * 2)
-
-
 MARKERS = [marker for form in FORMATS.values() for marker in form.markers]
 PARTS = st.lists(st.sampled_from([*MARKERS, CALL, ARGS, CALL[:30], *' \n[],{}"\\<', "weather"]))
 
@@ -84,6 +79,6 @@ def test_the_flag_can_name_every_format():
 
 
 def test_parallel_calls_can_be_turned_off():
-    reader = CallReader(FORMATS["hermes"], {"weather"}, forced=False, several=False)
+    reader = CallReader(FORMATS["hermes"], {"weather"}, several=False)
     _, deltas = reader.feed(f"<tool_call>{CALL}</tool_call>" * 2, final=True)
     assert [delta["function"]["arguments"] for delta in deltas] == [ARGS]

@@ -1,0 +1,108 @@
+"""Rewriting a conversation's messages in the forms that chat templates can render."""
+
+import hashlib
+import json
+import re
+
+from serve_app.text.tool_calls.interface import CallFormat, Json
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def thought_of(message: Json) -> str:
+    thought = message.get("reasoning") or message.get("thinking")
+    return thought if isinstance(thought, str) else ""
+
+
+def with_results(messages: list[Json]) -> list[tuple[Json, list[Json]]]:
+    """Each message, and the tools' results that follow it."""
+    groups: list[tuple[Json, list[Json]]] = []
+    for message in messages:
+        if groups and message["role"] == "tool":
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
+
+
+def with_results_in_order(messages: list[Json]) -> list[Json]:
+    """Most templates show no ids, so that only its place tells which call a result answers."""
+    ordered = []
+    for message, results in with_results(messages):
+        places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
+        if all(str(result.get("tool_call_id")) in places for result in results):
+            results.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += [message, *results]
+    return ordered
+
+
+def with_one_system_message(messages: list[Json]) -> list[Json]:
+    system = [message for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [system[0] | {"content": "\n\n".join(each["content"] for each in system)}, *others]
+
+
+def with_calls_as_hermes(messages: list[Json]) -> list[Json]:
+    """Calls and results as text. Results share a user turn, so that roles alternate."""
+    plain: list[Json] = []
+    after_result = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            content = f"<tool_response>\n{content}\n</tool_response>"
+        if after_result and role in ("tool", "user"):
+            plain[-1]["content"].append(content)
+        elif role == "tool":
+            plain.append({"role": "user", "content": [content]})
+        else:
+            texts = [content] if content else []
+            for call in message.pop("tool_calls", ()):
+                texts.append(f"<tool_call>\n{_json(call['function'])}\n</tool_call>")
+            plain.append(message | {"content": texts})
+        after_result = role == "tool"
+    return [message | {"content": "\n".join(message["content"])} for message in plain]
+
+
+def with_calls_in_content(messages: list[Json], form: CallFormat) -> list[Json]:
+    """Calls as the model wrote them, in a format whose arguments are JSON."""
+    number, layout = 0, form.layout
+    for message in messages:
+        functions = [call["function"] for call in message.pop("tool_calls", ())]
+        if functions and (form.listed or layout is None):
+            message["content"] += form.openers[0] + _json(functions)
+        elif functions and layout:
+            calls = []
+            for function in functions:
+                head = layout.head.format(name=function["name"], number=number)
+                calls.append(head + _json(function["arguments"]) + layout.tail)
+                number += 1
+            message["content"] += form.openers[0] + layout.between.join(calls) + layout.end
+    return messages
+
+
+def with_arguments_as_text(messages: list[Json]) -> list[Json]:
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = _json(call["function"]["arguments"])
+    return messages
+
+
+def with_short_ids(messages: list[Json]) -> list[Json]:
+    """Mistral's templates take ids of nine letters and digits only."""
+    for message in messages:
+        if message["role"] == "tool":
+            message["tool_call_id"] = _short_id(str(message.get("tool_call_id", "")))
+        for call in message.get("tool_calls", ()):
+            call["id"] = _short_id(call["id"])
+    return messages
+
+
+def _short_id(call_id: str) -> str:
+    """A hash, so that a result still matches its call, and the next turn hits the prefix cache."""
+    if _SHORT_ID.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
