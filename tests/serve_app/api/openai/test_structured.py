@@ -181,7 +181,7 @@ def test_the_older_function_call(server):
 
 
 def test_a_conversation_goes_on_after_a_cut_call_and_a_cut_emoji(server):
-    options = {"tools": TOOLS, "logit_bias": {models.THINK: -100}, "max_tokens": 45}
+    options = {"tools": TOOLS, "logit_bias": {models.THINK: -100}, "max_tokens": 50}
     [choice] = server.chat(tool_choice=TOOLS[0], **options).json()["choices"]
     assert choice["finish_reason"] == "length" and choice["message"]["tool_calls"]
     messages = [*HELLO, choice["message"], {"role": "user", "content": "Go on \ud83d"}]
