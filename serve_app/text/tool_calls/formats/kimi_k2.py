@@ -28,9 +28,8 @@ def _with_own_ids(messages: list[Json]) -> list[Json]:
                 call["id"] = f"{stem}{number}"
             own_ids[given] = call["id"]
             number += 1
-        if (answered := str(message.get("tool_call_id", ""))) in own_ids and message[
-            "role"
-        ] == "tool":
+        answered = str(message.get("tool_call_id", ""))
+        if message["role"] == "tool" and answered in own_ids:
             message["tool_call_id"] = own_ids[answered]
     return messages
 
