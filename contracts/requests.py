@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 # "nan": the model gave logits that are not numbers.
 Finish = Literal["stop", "length", "fault", "stuck", "nan"]
 
+DEFAULT_TENANT = "default"  # that of every request whose API key has no name
+
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
@@ -80,6 +82,8 @@ class Submission:
     scores_prompt: bool = False
     has_siblings: bool = False  # other choices for the same prompt, with which it shares KV
     sparse: bool = False  # whether its prompt's attention is
+    priority: int = 0  # a lower value is more urgent
+    tenant: str = DEFAULT_TENANT
 
 
 class Score(NamedTuple):

@@ -1,8 +1,9 @@
 """Which waiting request runs next.
 
-Requests are admitted in order of arrival, when a slot is free and their blocks fit. There are two
-exceptions. A request steps aside while a running one computes its prefix. And since a long prefill
-holds its blocks for minutes, short prompts may meanwhile overtake a request that doesn't fit.
+Requests are admitted in the waiting queue's order, when a slot is free and their blocks fit. There
+are two exceptions. A request steps aside while a running one computes its prefix. And since a long
+prefill holds its blocks for minutes, short prompts of the same priority may meanwhile overtake a
+request that doesn't fit.
 """
 
 from itertools import islice
@@ -28,11 +29,35 @@ class Admission:
     def begin_step(self) -> None:
         self._lookups = 0
 
+    def preempt_for_urgent(self) -> None:
+        """Free the slots and blocks that waiting requests lack, if less urgent ones hold them.
+
+        Call it before a step is filled, since no request that is in the step may lose its blocks.
+        A request's need of blocks is known once admission has tried it, so that takes a step more.
+        """
+        queues, slots = self._queues, 0
+        first = next(queues.waiting.values(), None)
+        if not (first and queues.runs_less_urgent(first.submission.priority)):
+            return
+        for request in list(islice(queues.waiting.values(), _MAX_CANDIDATES)):
+            priority = request.submission.priority
+            if not queues.runs_less_urgent(priority):
+                return
+            if request.submission.id in queues.blocked or request.awaits_prefix:
+                continue
+            slots += 1
+            while queues.runs_less_urgent(priority):
+                blocks = request.needed_blocks
+                if queues.free_slots >= slots and (not blocks or blocks <= self._room()):
+                    break
+                queues.preempt_last()
+
     def admit_next(self, now: float, step_tokens: int) -> RunningRequest | None:
         """Start the first request that may run. A prompt of up to `step_tokens` is short."""
         if not (self._queues.waiting and self._queues.free_slots):
             return None
-        overtaking, room = False, self._room()
+        room = self._room()
+        overtaken: Request | None = None
         stepped_aside: Request | None = None
         for request in islice(self._queues.waiting.values(), _MAX_CANDIDATES):
             if request.submission.id in self._queues.blocked:
@@ -42,27 +67,29 @@ class Admission:
             if request.awaits_prefix:
                 stepped_aside = request
                 continue
-            if overtaking and len(request.tokens) > step_tokens:
+            if overtaken and request.submission.priority > overtaken.submission.priority:
+                return None
+            if overtaken and len(request.tokens) > step_tokens:
                 continue
             if self._lookups >= _MAX_LOOKUPS:
                 return None
             if running := self._try_to_start(request, room, now, step_tokens):
-                if overtaking:
+                if overtaken:
                     running.is_long = False  # It must not queue behind the long prefill after all.
                 return running
             if request.awaits_prefix:
                 stepped_aside = request
                 continue
-            overtaking = overtaking or self._has_long_prefill()
-            if not overtaking:
+            if not (overtaken or self._has_long_prefill()):
                 return None
+            overtaken = request
         return None
 
     def admit_now(self, request: Request) -> None:
-        """Start a small waiting request out of turn, preempting the newest if it needs the room."""
+        """Start a small waiting request out of turn, preempting others if it needs the room."""
         queues, now = self._queues, request.arrived
         while not (queues.free_slots and self._try_to_start(request, self._room(), now, 0)):
-            queues.preempt_newest()
+            queues.preempt_last()
 
     def _try_to_start(
         self, request: Request, room: int, now: float, step_tokens: int

@@ -41,6 +41,7 @@ class Batcher:
 
     def fill(self, step: Step, budget: int, now: float, paused: Request | None) -> None:
         """`paused` is a running request that must be left out."""
+        self._admission.preempt_for_urgent()
         if self._settings.enable_chunked_prefill:
             self._add_decodes(step, budget, paused)
             self._add_prompts(step, budget, now, paused)

@@ -126,7 +126,7 @@ class Planner:
                 return step
             if step.lacks_blocks and not self.in_flight:
                 # Prompts are waiting for each other's blocks. The oldest always fits alone.
-                self.queues.preempt_newest()
+                self.queues.preempt_last()
             elif self.policy.running_suspect() is suspect:
                 # Had a suspect been admitted or preempted just now, there would be other work.
                 return None

@@ -1,6 +1,5 @@
 """The waiting and the running requests, and the moves between the two."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -9,14 +8,15 @@ from contracts.settings import Settings
 from kv.hashes import BlockHashes
 from kv.prefix_cache import KvCache, PrefixHit
 from scheduling.request_state import Request, RunningRequest
+from scheduling.waiting_queue import WaitingQueue
 
 
 class RequestQueues:
     def __init__(self, settings: Settings, cache: KvCache) -> None:
         self.cache = cache
         self.pool = cache.pool
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
-        self.running: dict[int, RunningRequest] = {}  # in order of admission
+        self.waiting = WaitingQueue()
+        self.running: dict[int, RunningRequest] = {}  # by priority, then in order of admission
         self.blocked: set[int] = set()  # the ids of waiting requests that admission must pass over
         self.preemptions = 0
         self._block_size = settings.block_size
@@ -29,7 +29,7 @@ class RequestQueues:
         return len(self._free_slots)
 
     def add(self, submission: Submission, now: float = 0.0) -> None:
-        self.waiting[submission.id] = Request(submission, self._prompt_hashes(submission), now)
+        self.waiting.append(Request(submission, self._prompt_hashes(submission), now))
 
     def is_open(self, request: Request) -> bool:
         return request.running is not None or request.submission.id in self.waiting
@@ -44,7 +44,7 @@ class RequestQueues:
         if running := self.running.get(request_id):
             self._release(running)
             self._stop(running)
-        self.waiting.pop(request_id, None)
+        self.waiting.discard(request_id)
 
     def start(self, request: Request, hit: PrefixHit, now: float) -> RunningRequest:
         """Give a waiting request a slot and its first blocks. The pool must have them."""
@@ -56,13 +56,25 @@ class RequestQueues:
         slot = self._free_slots.pop()
         running = RunningRequest(request, slot, tables, computed, planned=found, resumed_at=found)
         running.sealed_end = hit.sealed * self._block_size
-        request.running = self.running[request.submission.id] = running
-        request.needed_blocks = 0
-        del self.waiting[request.submission.id]
+        request.running, request.needed_blocks = running, 0
+        self._add_in_order(running)
+        self.waiting.take(request)
         return running
 
+    def _add_in_order(self, running: RunningRequest) -> None:
+        submission, less_urgent = running.request.submission, []
+        while self.runs_less_urgent(submission.priority):
+            less_urgent.append(self.running.popitem())
+        self.running[submission.id] = running
+        self.running.update(reversed(less_urgent))
+
+    def runs_less_urgent(self, priority: int) -> bool:
+        """Whether some running request is less urgent than this."""
+        last = next(reversed(self.running.values()), None)
+        return last is not None and last.request.submission.priority > priority
+
     def grow(self, running: RunningRequest) -> bool:
-        """Get it blocks for one more token, preempting the newest. False if it has to wait."""
+        """Get it blocks for one more token, preempting if need be. False if it has to wait."""
         tables, tokens = running.tables, running.planned + 1
         missing = tables.blocks_missing(tokens)
         while self.pool.available < missing or self._lacks_room_for_snapshot(missing):
@@ -70,7 +82,7 @@ class RequestQueues:
                 return False  # Its own steps in flight are about to free some.
             if tables.state and tables.state.is_replacing_snapshot:
                 return False
-            self.preempt_newest()
+            self.preempt_last()
             if not running.is_live:
                 return False
         tables.extend(tokens)
@@ -87,11 +99,12 @@ class RequestQueues:
         states = (running.tables.state for running in self.running.values())
         return not any(state and state.is_replacing_snapshot for state in states)
 
-    def preempt_newest(self) -> None:
+    def preempt_last(self) -> None:
+        """Preempt the newest of the least urgent."""
         self.preempt(next(reversed(self.running.values())))
 
     def preempt(self, running: RunningRequest) -> None:
-        """Take its blocks, and put it at the head of the waiting queue."""
+        """Take its blocks, and put it before all the waiting requests of its priority."""
         self._release(running)
         self._requeue(running)
 
@@ -104,9 +117,7 @@ class RequestQueues:
 
     def _requeue(self, running: RunningRequest) -> None:
         self._stop(running)
-        request = running.request
-        self.waiting[request.submission.id] = request
-        self.waiting.move_to_end(request.submission.id, last=False)
+        self.waiting.prepend(running.request)
         self.preemptions += 1
 
     def advance(self, requests: list[RunningRequest], ends: Iterable[int]) -> None:
