@@ -98,6 +98,12 @@ def _plain(head_sizes: range | tuple[int, ...], strided: bool = False) -> LayerR
     return refusal
 
 
+def _triton_layer(layer: AttentionDescription) -> str | None:
+    if layer.value_size > 512 or layer.head_size - layer.value_size > 128:
+        return f"has no kernel for {layer}"
+    return None
+
+
 @dataclass(frozen=True)
 class Candidate:
     path: str  # module:Class
@@ -114,7 +120,7 @@ _FLASH_HEADS = range(8, 257, 8)
 
 # Fastest first; docs/attention.md has the measurements.
 BACKENDS = {
-    "triton": Candidate("attention.triton_backend:TritonAttention", _triton, _plain(range(257))),
+    "triton": Candidate("attention.triton_backend:TritonAttention", _triton, _triton_layer),
     "vllm-flash-attn": Candidate(
         "attention.vllm_flash_attn_backend:VllmFlashAttention",
         _vllm_flash_attn,

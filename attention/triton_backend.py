@@ -4,38 +4,21 @@ import torch
 import triton
 from torch import Tensor
 
+from attention.choice import known_refusal
+from attention.description import AttentionDescription
 from attention.interface import AttentionBackend, AttentionBatch, AttentionSetup, StepKind
 from attention.worklist import RECORD, Granularity, build_worklist, growth_per_step, most_partials
 from gpu_ops.cuda import hopper_tiles
 from gpu_ops.kernels.attention import paged as kernels
 from gpu_ops.kernels.attention.merge import Partials, merge
-from gpu_ops.kernels.attention.merging_spans import attend_and_merge_spans
-from gpu_ops.kernels.attention.paged import Tiling
+from gpu_ops.kernels.attention.tilings import MANY_ROWS, Head, group_size, span_tiling, tile_tiling
 from gpu_ops.kernels.chips import chip
 from gpu_ops.transfer import upload, upload_into
 
-_FEW_ROWS = 16
-MANY_ROWS = 2048
 _MAX_SPANS = 256  # The merge kernel reads this many partials in one round.
 _MANY_KV_HEADS = 8
-
-
-def tilings(setup: AttentionSetup, rows: int) -> tuple[Tiling, Tiling]:
-    """For tiles and for spans. Hopper's are the fastest measured; the others' just fit."""
-    group = max(16, triton.next_power_of_2(setup.heads // setup.kv_heads))
-    if setup.dtype.itemsize * setup.head_size > 256:
-        return Tiling(max(32, group), 32, 4, 1), Tiling(group, 32, 4, 1)
-    spans = Tiling(group, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(group, 32, 2, 3)
-    if setup.kv_dtype != setup.dtype:  # decoding takes registers and arithmetic
-        spans = Tiling(group, 64, 4, 3)
-    gpu = chip(setup.device)
-    if gpu.shared_bytes < 224 * 1024:
-        return Tiling(max(64, group), 64, 4, 3), spans
-    stages = 5 if setup.kv_dtype == setup.dtype else 3
-    # With 16 warps Triton doesn't use tensor memory, and the sums then spill from the registers.
-    if rows >= MANY_ROWS and not gpu.has_tensor_memory:
-        return Tiling(256, 64, 16, stages), spans
-    return Tiling(128, 64, 8, stages), spans
+_HOPPER_SPANS_FROM = 512
+_WAVES = 2
 
 
 class TritonAttention(AttentionBackend):
@@ -44,41 +27,55 @@ class TritonAttention(AttentionBackend):
 
     _growth: Tensor | None
 
+    @classmethod
+    def refusal(cls, layer: AttentionDescription) -> str | None:
+        return known_refusal("triton", layer)
+
     def __init__(self, setup: AttentionSetup) -> None:
         super().__init__(setup)
-        self._chip, self._group = chip(setup.device), setup.heads // setup.kv_heads
-        self._shares_prefixes = not any(setup.windows)
-        pool = setup.block_size, setup.head_size, setup.kv_dtype
-        self._hopper_tiles = hopper_tiles.suits(setup.device, self._group, *pool)
+        self._chip, self._shares_prefixes = chip(setup.device), not any(setup.windows)
+        self._head = Head(setup.value_size, setup.dtype.itemsize, setup.kv_dtype != setup.dtype)
+        self._group = group_size(self._chip, self._head, setup.heads // setup.kv_heads)
+        self._groups = setup.heads // self._group
+        pool = setup.head_size, setup.value_size, setup.block_size, setup.kv_dtype
+        self._hopper = None if setup.sinks else hopper_tiles.form_for(setup.device, *pool)
+        self._hopper_spans = bool(
+            self._hopper and setup.value_size >= _HOPPER_SPANS_FROM and not any(setup.windows)
+        )
         # Many KV heads fill the GPU with few cuts, so a merge kernel costs more than it saves.
-        self._spans_merge = setup.kv_heads >= _MANY_KV_HEADS and not any(setup.windows)
+        self._spans_merge = setup.kv_heads >= _MANY_KV_HEADS and not self._hopper_spans
         partials = most_partials(self.granularity(MANY_ROWS), setup.max_pieces)
         # An item leaves a partial or has a token to itself, and a token's other entries fill less
         # than a record.
         records = 1 + partials + 2 * setup.max_tokens
         self._work = torch.zeros(records * RECORD, dtype=torch.int32, device=setup.device)
         self._partials = Partials(
-            values=torch.empty(partials, setup.heads, setup.head_size, device=setup.device),
+            values=torch.empty(partials, setup.heads, setup.value_size, device=setup.device),
             log_sums=torch.empty(partials, setup.heads, device=setup.device),
         )
-        self._finished = self._work.new_zeros(setup.max_pieces, setup.kv_heads)
+        self._finished = self._work.new_zeros(setup.max_pieces, self._groups)
 
     def granularity(self, rows: int) -> Granularity:
         setup, processors = self.setup, self._chip.processors
-        tile_rows = hopper_tiles.ROWS if self._hopper_tiles else tilings(setup, rows)[0].rows
+        tile_rows = (self._hopper or tile_tiling(self._chip, self._head, self._group, rows)).rows
+        spans, span_unit = _WAVES * processors, 64 if self._spans_merge else 32
+        if self._hopper and self._hopper_spans:  # Each program fills a processor.
+            spans, span_unit = processors, self._hopper.keys
         return Granularity(
             block_size=setup.block_size,
             tile_tokens=tile_rows // self._group,
-            target_spans=min(2 * processors // setup.kv_heads, _MAX_SPANS) or 1,
-            target_tiles=processors // setup.kv_heads or 1,
-            span_unit=64 if self._spans_merge else 32,
+            target_spans=min(spans // self._groups, _MAX_SPANS) or 1,
+            target_tiles=processors // self._groups or 1,
+            span_unit=span_unit,
             share_prefixes=self._shares_prefixes,
             spans_merge=self._spans_merge,
+            window=max(setup.windows) if all(setup.windows) else 0,
+            one_wave=self._hopper_spans,
         )
 
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
-        self._tilings, self.grain = tilings(self.setup, batch.rows), self.granularity(batch.rows)
+        self.grain = self.granularity(batch.rows)
         work = build_worklist(batch, self.grain)
         self._has_tiles = bool(work[1])
         upload_into(self._work, work)
@@ -99,20 +96,43 @@ class TritonAttention(AttentionBackend):
         return type(self).step_kind is TritonAttention.step_kind
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-        out = queries.new_empty(queries.shape)
+        return self._attend(queries, keys, values, kernels.Layer(self._group, window, None))
+
+    def attend_with_sinks(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, sinks: Tensor
+    ) -> Tensor:
+        return self._attend(queries, keys, values, kernels.Layer(self._group, window, sinks))
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: kernels.Layer
+    ) -> Tensor:
+        out = queries.new_empty(len(queries), self.setup.heads, self.setup.value_size)
         operands = kernels.Operands(queries, keys, values, out, self.batch.tables, self._work)
-        rows, grain = len(queries), self.grain
         if self._has_tiles:
-            programs = triton.cdiv(rows, grain.tile_tokens) + grain.target_tiles
-            if self._hopper_tiles:
-                hopper_tiles.attend(*operands, *self._partials, window, programs)
-            else:
-                kernels.attend_tiles(operands, self._partials, window, programs, self._tilings[0])
-        programs = min(rows, self.setup.max_pieces) + grain.target_spans
-        tiling = self._tilings[1]
-        if self._spans_merge:
-            attend_and_merge_spans(operands, self._partials, self._finished, programs, tiling)
-        else:
-            kernels.attend_spans(operands, self._partials, window, programs, tiling)
-            merge(self._partials, self._work, out, grain.target_spans)
+            self._attend_tiles(operands, layer)
+        self._attend_spans(operands, layer)
+        if not self._spans_merge:
+            merge(self._partials, self._work, out, self.grain.target_spans)
         return out
+
+    def _attend_tiles(self, operands: kernels.Operands, layer: kernels.Layer) -> None:
+        rows = self.batch.rows
+        programs = triton.cdiv(rows, self.grain.tile_tokens) + self.grain.target_tiles
+        if self._hopper:
+            hopper_tiles.attend(*operands, *self._partials, layer.group, layer.window, programs)
+        else:
+            tiling = tile_tiling(self._chip, self._head, layer.group, rows)
+            kernels.attend_tiles(operands, self._partials, layer, programs, tiling)
+
+    def _attend_spans(self, operands: kernels.Operands, layer: kernels.Layer) -> None:
+        rows, target = self.batch.rows, self.grain.target_spans
+        decodes = min(rows, self.setup.max_pieces)
+        if self._hopper_spans:  # Its programs go round until no span is left.
+            programs = max(decodes, target)
+            hopper_tiles.attend(*operands, *self._partials, layer.group, 0, programs, spans=True)
+        else:
+            tiling = span_tiling(self._chip, self._head, layer.group, rows)
+            finished = self._finished if self._spans_merge else None
+            kernels.attend_spans(
+                operands, self._partials, layer, decodes + target, tiling, finished
+            )

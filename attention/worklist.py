@@ -22,7 +22,7 @@ _MIN_SHARED_TOKENS = 256
 _MIN_SHARERS = 4
 _MIN_SAVED_READS = 16384  # in keys; below that, the tile kernel's launch costs more
 _MIN_PROMPT_CUT = 768  # in keys; below that, writing and merging the partials costs more
-_PROMPT_CUT_UNIT = 128  # A prompt is cut at multiples of this, which no kernel's step straddles.
+_PROMPT_CUT_UNIT = 128  # A prompt is cut at multiples of this, which suits the kernels' steps.
 # A *deep* merge shares one row among many programs. It is for a row with many partials, and for
 # any row of a step that has few to merge. Other merges are *shallow*.
 _MANY_PARTIALS, _FEW_MERGES = 16, 4
@@ -35,9 +35,11 @@ class Granularity:
     tile_tokens: int
     target_spans: int  # enough to fill the GPU
     target_tiles: int
-    span_unit: int  # A decode gets no more spans than it needs for each to be this short.
+    span_unit: int  # A decode's keys are cut only at multiples of this.
     share_prefixes: bool
     spans_merge: bool  # whether the spans merge their own partials, so that no merge kernel runs
+    window: int = 0  # Keys behind it are no work, so they are not worth cutting.
+    one_wave: bool = False  # whether more than `target_spans` would wait for the others to finish
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class _SharedPrefix:
 
 def most_partials(grain: Granularity, max_decodes: int) -> int:
     """A bound on the partials of any step."""
-    of_decodes = max_decodes * (1 + MAX_PREFIX_CUTS) + grain.target_spans
+    of_decodes = max_decodes + grain.target_spans
+    if grain.share_prefixes:
+        of_decodes += max_decodes * MAX_PREFIX_CUTS
     of_prompts = 0 if grain.spans_merge else grain.target_tiles * grain.tile_tokens
     return of_decodes + of_prompts
 
@@ -66,7 +70,10 @@ def build_worklist(batch: AttentionBatch, grain: Granularity) -> np.ndarray:
     for prefix in prefixes:
         skipped[prefix.rows], inherited[prefix.rows] = prefix.length, prefix.cuts
     own = batch.starts[: batch.decodes] + 1 - skipped
-    fair_cuts = (own * grain.target_spans / max(own.sum(), 1) + 0.5).astype(np.int64)
+    if grain.window:
+        own = np.minimum(own, grain.window)
+    rounding = 0.0 if grain.one_wave else 0.5
+    fair_cuts = (own * grain.target_spans / max(own.sum(), 1) + rounding).astype(np.int64)
     span_cuts = np.maximum(np.minimum(fair_cuts, ceil_div(own, grain.span_unit)), 1)
     prompt_tiles, prompt_rows, prompt_cuts = _prompt_tiles(batch, grain)
 
@@ -111,17 +118,18 @@ def _spans(
     inherited: np.ndarray,  # the partials that those tiles leave it
     first_partials: np.ndarray,
 ) -> np.ndarray:
-    """Records of (row, slot, begin, end, partial, cut, cuts), with a row's spans in order.
+    """Records of (row, slot, begin, end, partial, cut, cuts, the row's first partial).
 
-    For spans that merge, the fields after `partial` are (first partial, partials, cuts).
+    A row's spans are in order.
     """
     row, cut = _enumerate(cuts)
-    own = batch.starts[row] + 1 - skipped[row]
-    begin, end = (skipped[row] + own * n // cuts[row] for n in (cut, cut + 1))
+    length = batch.starts[row] + 1
+    units = ceil_div(length - skipped[row], grain.span_unit)
+    begin, end = (skipped[row] + units * n // cuts[row] * grain.span_unit for n in (cut, cut + 1))
+    end = np.minimum(end, length)
     first, partials = first_partials[row], inherited[row] + cuts[row]
     partial = np.where(partials == 1, _UNCUT, first + inherited[row] + cut)
-    last_fields = (first, partials, cuts[row]) if grain.spans_merge else (cut, cuts[row])
-    return _records(len(row), row, batch.slots[row], begin, end, partial, *last_fields)
+    return _records(len(row), row, batch.slots[row], begin, end, partial, cut, cuts[row], first)
 
 
 def _prompt_tiles(
@@ -142,15 +150,18 @@ def _prompt_tiles(
     length = (position + count).astype(np.int64)
 
     # Rounding down keeps the cuts to one wave of programs.
-    fair_cuts = 1 if grain.spans_merge else length * grain.target_tiles // length.sum()
-    cuts = np.maximum(np.minimum(fair_cuts, position // _MIN_PROMPT_CUT), 1)
+    unseen = np.maximum(position - grain.window, 0) if grain.window else np.zeros_like(position)
+    seen = length - unseen
+    fair_cuts = 1 if grain.spans_merge else seen * grain.target_tiles // seen.sum()
+    cuts = np.maximum(np.minimum(fair_cuts, (position - unseen) // _MIN_PROMPT_CUT), 1)
     listed_count = np.where(cuts > 1, count, 0)
     first = np.where(cuts > 1, np.cumsum(listed_count) - listed_count, first_row)
 
     # Only the keys before the tile's first query are shared out. The last cut takes the rest too.
     tile, cut = _enumerate(cuts)
-    units = position[tile] // _PROMPT_CUT_UNIT
-    begin, end = (units * n // cuts[tile] * _PROMPT_CUT_UNIT for n in (cut, cut + 1))
+    first_unit = unseen[tile] // _PROMPT_CUT_UNIT
+    units = position[tile] // _PROMPT_CUT_UNIT - first_unit
+    begin, end = ((first_unit + units * n // cuts[tile]) * _PROMPT_CUT_UNIT for n in (cut, cut + 1))
     end = np.where(cut == cuts[tile] - 1, length[tile], end)
     fields = first[tile], count[tile], batch.slots[chunk[tile]], position[tile], begin, end
     records = _records(len(tile), *fields, np.where(cuts[tile] > 1, cut, _UNCUT))

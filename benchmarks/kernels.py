@@ -3,22 +3,17 @@
 python -m benchmarks.kernels [BACKEND ...]
 """
 
-import dataclasses
 import sys
 
-import numpy as np
 import torch
 
-from attention.interface import AttentionBatch, AttentionSetup
-from attention.loading import load_backend
-from benchmarks import expert_kernels
-from benchmarks.gpu_timing import DEVICE, DTYPE, random, random_linear, seconds
-from contracts.arithmetic import ceil_div
+from attention.loading import layer_refusal, load_backend
+from benchmarks import attention_kernels, expert_kernels
+from benchmarks.gpu_timing import DTYPE, random, random_linear, seconds
 from gpu_ops.torch_ops import Norm
 from gpu_ops.triton_ops import TritonOps
 
 TOKEN_COUNTS = (1, 16, 64, 512, 4096)
-SETUP = AttentionSetup(32, 8, 128, 16, DTYPE, DTYPE, DEVICE, 256, 8192, 2048, frozenset([0]))
 LAYERS = 4  # separate copies of the operands, so that none is found in the L2 cache
 PRODUCTS = {
     "qkv": (6144, 4096),
@@ -26,42 +21,12 @@ PRODUCTS = {
     "gate_up": (28672, 4096),
     "down": (4096, 14336),
 }
-DECODES = {
-    "64 x 1152": [(1024 + 4 * n, 1) for n in range(64)],
-    "256 x 192": [(128 + n // 2, 1) for n in range(256)],
-    "1 x 32k": [(32000, 1)],
-}
-PREFILLS = {"4k": [(0, 4096)], "8k after 24k": [(24000, 8192)]}
 
 
-def attention_seconds(backend, chunks, shared_blocks=0):
-    starts, counts = np.array(chunks).T
-    width = ceil_div((starts + counts).max(), 16)
-    tables = np.zeros((len(chunks), 2048), np.int32)
-    tables[:, :width] = np.random.permutation(len(chunks) * width).reshape(-1, width)
-    tables[:, :shared_blocks] = tables[0, :shared_blocks]
-    pools = random(LAYERS, 2, len(chunks) * width, 16, 8, 128)
-    queries, decodes = random(counts.sum(), 48, 128)[:, :32], int((counts == 1).sum())
-    slots, on_device = np.arange(len(chunks)), torch.tensor(tables, device=DEVICE)
-    graphed = decodes == len(chunks) and "decode" in backend.graphs
-    batch = AttentionBatch(slots, starts, counts, decodes, len(queries), tables, on_device, graphed)
-    backend.prepare(batch)
-    pools = pools.to(backend.setup.kv_dtype)
-    rounds = 4 if decodes else 1
-
-    def layers():
-        for keys, values in list(pools) * rounds:
-            backend.attend(queries, keys, values, 0)
-
-    return seconds(layers, graphed, 3) / LAYERS / rounds
-
-
-def kv_bytes(chunks):
-    return sum(start + count for start, count in chunks) * 2 * 8 * 128 * 2
-
-
-def attention_operations(chunks):
-    return sum(count * (start + count / 2) for start, count in chunks) * 4 * 32 * 128
+def attention_seconds(name, layer, chunks, kv_dtype=DTYPE):
+    backend = load_backend(name, attention_kernels.setup_for(layer, kv_dtype))
+    run, layers = attention_kernels.prepared_layers(backend, layer, chunks)
+    return seconds(run, backend.batch.graphed, 3) / layers
 
 
 def copies(name, kind):
@@ -93,7 +58,7 @@ class Report:
         if operations:
             speed = f"{operations / time / 1e12:5.0f} TFLOP/s"
         share = max(nbytes / self.bandwidth, operations / self.rate) / time
-        print(f"{label:48} {time * 1e6:9.1f} us {speed:14} {share:4.0%}", flush=True)
+        print(f"{label:56} {time * 1e6:9.1f} us {speed:14} {share:4.0%}", flush=True)
 
     def products(self):
         weights = sum(outputs * inputs for outputs, inputs in PRODUCTS.values())
@@ -114,18 +79,22 @@ class Report:
             work = (nbytes, 0) if bound_by_memory else (0, operations)
             self.line(f"{model} experts, {kind}, {tokens} tokens", time, *work)
 
-    def attention(self, name):
-        for label, chunks in DECODES.items():
-            time = attention_seconds(load_backend(name, SETUP), chunks)
-            self.line(f"{name} decode {label}", time, kv_bytes(chunks))
-        for label, chunks in PREFILLS.items():
-            time = attention_seconds(load_backend(name, SETUP), chunks)
-            self.line(f"{name} prefill {label}", time, operations=attention_operations(chunks))
-
-    def fp8_attention(self, name):
-        backend = load_backend(name, dataclasses.replace(SETUP, kv_dtype=torch.float8_e4m3fn))
-        time = attention_seconds(backend, chunks := DECODES["64 x 1152"])
-        self.line(f"{name} decode 64 x 1152, FP8", time, kv_bytes(chunks) / 2)
+    def attention(self, name, model):
+        layer = attention_kernels.LAYERS[model]
+        if reason := layer_refusal(name, layer):
+            print(f"{model}: {name} {reason}")
+            return
+        for label, chunks in attention_kernels.DECODES.items():
+            nbytes = attention_kernels.kv_bytes(layer, chunks)
+            time = attention_seconds(name, layer, chunks)
+            self.line(f"{model}, {name} decode {label}", time, nbytes)
+            if label == "64 x 1152":
+                time = attention_seconds(name, layer, chunks, torch.float8_e4m3fn)
+                self.line(f"{model}, {name} decode {label}, FP8", time, nbytes / 2)
+        for label, chunks in attention_kernels.PREFILLS.items():
+            operations = attention_kernels.operations(layer, chunks)
+            time = attention_seconds(name, layer, chunks)
+            self.line(f"{model}, {name} prefill {label}", time, operations=operations)
 
 
 if __name__ == "__main__":
@@ -135,5 +104,5 @@ if __name__ == "__main__":
         report.experts("Qwen3-30B-A3B", kind)
     report.experts("Mixtral-8x7B", "bfloat16")
     for name in sys.argv[1:] or ["triton"]:
-        report.attention(name)
-        report.fp8_attention(name)
+        for model in attention_kernels.LAYERS:
+            report.attention(name, model)

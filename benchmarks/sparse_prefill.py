@@ -18,7 +18,7 @@ from attention.long_context.sizes import TILE, workspace_bytes
 from attention.long_context.torch_parts import widened
 from attention.long_context.triton_parts import TritonParts
 from benchmarks.gpu_timing import DEVICE, random, seconds
-from benchmarks.kernels import SETUP
+from benchmarks.attention_kernels import LAYERS, setup_for
 from contracts.dual_chunk_config import DualChunk, SparsePrefill
 
 KEYS, HEADS, BUDGET = 2**19 + 2**14, 28, (1000, 6096)

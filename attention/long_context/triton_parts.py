@@ -9,9 +9,9 @@ from torch import Tensor
 from attention.interface import AttentionBatch, AttentionSetup
 from attention.long_context.sizes import GRAPH_ROWS, TILE
 from attention.long_context.torch_parts import Segment, TorchParts, widened
-from attention.triton_backend import MANY_ROWS, tilings
 from gpu_ops.kernels.attention import three_parts, vertical_slash
 from gpu_ops.kernels.attention.paged import Tiling
+from gpu_ops.kernels.attention.tilings import MANY_ROWS, Head, span_tiling, tile_tiling
 from gpu_ops.kernels.chips import chip
 from gpu_ops.transfer import upload, upload_into
 
@@ -23,10 +23,10 @@ class TritonParts(TorchParts):
         self._decode_tiles = torch.zeros(
             setup.max_pieces, 4, dtype=torch.int32, device=setup.device
         )
-        self._prompt_tiling, self._decode_tiling = (
-            tilings(setup, MANY_ROWS)[0],
-            tilings(setup, 1)[1],
-        )
+        head = Head(setup.head_size, setup.dtype.itemsize, setup.kv_dtype != setup.dtype)
+        group = setup.heads // setup.kv_heads
+        self._prompt_tiling = tile_tiling(self._chip, head, group, MANY_ROWS)
+        self._decode_tiling = span_tiling(self._chip, head, group, 1)
         roomy = (
             self._chip.shared_bytes >= 224 * 1024 and setup.dtype.itemsize * setup.head_size <= 256
         )

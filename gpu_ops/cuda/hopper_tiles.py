@@ -2,26 +2,54 @@
 
 import ctypes
 import functools
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpu_ops.cuda import nvrtc
 
-ROWS = 128  # of queries in a tile
+PAGE = 16  # An item's first key must be a multiple of this.
 
-_SIZE, _PAGE, _THREADS = 128, 16, 384
-_SHARED_BYTES = 2 * 2 * 128 * _SIZE * 2 + 2048  # two stages of K and V, alignment and barriers
+_THREADS, _SLAB = 384, 64
+_SPARE_BYTES = 2048  # for alignment and barriers
 _MAP_BYTES = 128
 _UINT16, _SWIZZLE_128, _PROMOTE_256 = 1, 3, 3  # of cuTensorMapEncodeTiled
 
 
-def suits(
-    device: torch.device, group: int, block_size: int, head_size: int, kv_dtype: torch.dtype
-) -> bool:
+class Form(NamedTuple):
+    rows: int  # of queries in a tile
+    keys: int  # in a stage
+    stages: int
+
+
+# By the sizes of keys and values. Each of the larger ones fills the shared memory.
+FORMS = {
+    (128, 128): Form(128, 128, 2),
+    (256, 256): Form(128, 80, 2),
+    (512, 512): Form(64, 80, 1),
+    (576, 512): Form(64, 64, 2),
+}
+
+
+class Shape(NamedTuple):
+    size: int
+    value_size: int
+    heads: int
+    kv_heads: int
+    group: int  # the query heads that one program takes
+    block_size: int
+    window: int
+
+
+def form_for(
+    device: torch.device, size: int, value_size: int, block_size: int, kv_dtype: torch.dtype
+) -> Form | None:
+    """None if the kernel doesn't suit."""
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    fits = head_size == _SIZE and block_size % _PAGE == 0 and group <= ROWS
-    return hopper and fits and kv_dtype.itemsize == 2
+    fits = block_size % PAGE == 0 and kv_dtype.itemsize == 2
+    return FORMS.get((size, value_size)) if hopper and fits else None
 
 
 def attend(
@@ -33,33 +61,59 @@ def attend(
     work: Tensor,
     partials: Tensor,
     log_sums: Tensor,
+    group: int,
     window: int,
-    programs: int,  # for each KV head
+    programs: int,  # for each group of heads
+    spans: bool = False,  # Take the spans, not the tiles. It needs heads above 128 and no window.
 ) -> None:
-    blocks, block_size, kv_heads, _ = keys.shape
-    kernel = _kernel(queries.dtype, kv_heads, queries.shape[1] // kv_heads, block_size, window)
-    pools = (_tensor_map(pool.data_ptr(), blocks * block_size, kv_heads) for pool in (keys, values))
+    (blocks, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
+    shape = Shape(size, out.shape[2], heads, kv_heads, group, block_size, window)
+    extent = blocks * block_size, kv_heads * size, keys.stride(1)
+    pools = (_tensor_map(pool.data_ptr(), *extent) for pool in (keys, values))
     tensors = queries, out, tables, work, partials, log_sums
-    kernel(programs * kv_heads, _THREADS, *pools, *tensors, queries.stride(0), tables.stride(0))
+    numbers = queries.stride(0), tables.stride(0), int(spans)
+    _kernel(queries.dtype, shape)(programs * heads // group, _THREADS, *pools, *tensors, *numbers)
 
 
-def source(dtype: torch.dtype, kv_heads: int, group: int, block_size: int, window: int) -> str:
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "BLOCK": block_size, "WINDOW": window}
-    return nvrtc.source("hopper_tiles.cu", BFLOAT=dtype == torch.bfloat16, **shape)
+def source(dtype: torch.dtype, shape: Shape) -> str:
+    form, groups = FORMS[shape.size, shape.value_size], shape.heads // shape.group
+    stages = nvrtc.source(
+        "hopper_stages.cu",
+        BFLOAT=dtype == torch.bfloat16,
+        SIZE=shape.size,
+        VALUE_SIZE=shape.value_size,
+        GROUPS=groups,
+        GROUP=shape.group,
+        SLICES=groups // shape.kv_heads,
+        KEYS=form.keys,
+        STAGES=form.stages,
+        BLOCK=shape.block_size,
+        WINDOW=shape.window,
+    )
+    scale = f"#define SCALE {math.log2(math.e) / math.sqrt(shape.size)}f\n"
+    return scale + stages + nvrtc.source("hopper_tiles.cu")
+
+
+def shared_bytes(size: int, value_size: int) -> int:
+    form = FORMS[size, value_size]
+    staged_keys = form.stages * form.keys * (1 if value_size < size else 2)
+    staged_queries = form.rows if size > 128 else 0
+    return 2 * size * (staged_keys + staged_queries) + _SPARE_BYTES
 
 
 @functools.cache
-def _kernel(dtype: torch.dtype, *shape: int) -> nvrtc.Kernel:
-    return nvrtc.Kernel(nvrtc.compiled_for_hopper(source(dtype, *shape), "tiles"), _SHARED_BYTES)
+def _kernel(dtype: torch.dtype, shape: Shape) -> nvrtc.Kernel:
+    function = nvrtc.compiled_for_hopper(source(dtype, shape), "tiles")
+    return nvrtc.Kernel(function, shared_bytes(shape.size, shape.value_size))
 
 
 @functools.cache
-def _tensor_map(address: int, pool_tokens: int, kv_heads: int) -> ctypes.Array:
-    """A layer's keys or values as the copy engine sees them: it takes half a page of one head."""
+def _tensor_map(address: int, pool_tokens: int, width: int, stride: int) -> ctypes.Array:
+    """A layer's keys or values as the copy engine sees them: it takes 64 columns of a page."""
     space = ctypes.create_string_buffer(2 * _MAP_BYTES)
     aligned = (ctypes.c_char * _MAP_BYTES).from_buffer(space, -ctypes.addressof(space) % _MAP_BYTES)
-    wide, narrow, width = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2, kv_heads * _SIZE
-    tensor = ctypes.c_void_p(address), wide(width, pool_tokens), wide(2 * width)
-    box = narrow(_SIZE // 2, _PAGE), narrow(1, 1), 0, _SWIZZLE_128, _PROMOTE_256, 0
+    wide, narrow = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    tensor = ctypes.c_void_p(address), wide(width, pool_tokens), wide(2 * stride)
+    box = narrow(_SLAB, PAGE), narrow(1, 1), 0, _SWIZZLE_128, _PROMOTE_256, 0
     nvrtc.driver("cuTensorMapEncodeTiled", aligned, _UINT16, 2, *tensor, *box)
     return aligned

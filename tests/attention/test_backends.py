@@ -67,7 +67,7 @@ FAMILIES = {
     "256": ((24, 4, 256) if GPU else (6, 1, 256), {}),
     "512, strided": ((16, 2, 512) if GPU else (2, 1, 512), {"strided": True}),
     "latent": ((20, 1, 576) if GPU else (5, 1, 576), {"values": 512}),
-    "latent, many heads": ((128, 1, 576) if GPU else (80, 1, 40), {"values": 512 if GPU else 32}),
+    "latent, many heads": ((128, 1, 576) if GPU else (40, 1, 264), {"values": 512 if GPU else 256}),
 }
 
 
@@ -106,11 +106,11 @@ def test_a_large_prompt(backend, dtype, window):
     assert attention_error(attention, [(90, 1), (1000, 2500)], window) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("window", [0, 300])
+@pytest.mark.parametrize("window", [0, 1550])
 @pytest.mark.parametrize("shape", [(8, 1, 128), (7, 1, 64)] if GPU else [(7, 1, 64)], ids=str)
 def test_a_short_chunk_of_a_long_prompt_on_one_kv_head(backend, shape, window):
-    """Stillup's kernels cut its keys into ranges, of which some lie wholly behind the window."""
-    attention = backend(shape, window=window)
+    """Stillup's kernels cut its keys into ranges, of which only one may count the sinks."""
+    attention = backend(shape, window=window, sinks=shape[2] == 64)
     chunks = [(200, 1), (0, 5), (1700, 8), (3, 2)]
     assert attention_error(attention, chunks, window) < TOLERANCE[HALF]
     if hasattr(attention, "grain"):
@@ -132,7 +132,7 @@ def test_spans_that_merge_their_own_partials(backend, shape, monkeypatch):
     """Stillup's kernels do so with many KV heads, which would be slow to interpret."""
     monkeypatch.setattr(triton_backend, "_MANY_KV_HEADS", shape[1])
     monkeypatch.setattr(worklist, "_MIN_SAVED_READS", 0)
-    attention = backend(shape)
+    attention = backend(shape, sinks=shape[2] < 128)
     sharers = [(260, 1), (270, 1), (500, 1), (256, 1), (256, 3)]
     assert attention_error(attention, sharers, shared_blocks=16) < TOLERANCE[HALF]
     assert attention_error(attention, [(3, 1), (600, 1)]) < TOLERANCE[HALF]

@@ -10,9 +10,10 @@ import torch
 from attention.interface import AttentionSetup
 from attention.loading import attention_error
 from attention.long_context.triton_parts import TritonParts
-from attention.triton_backend import MANY_ROWS, TritonAttention
+from attention.triton_backend import TritonAttention
 from contracts.router_config import Routing
 from gpu_ops.kernels import quantized_matmul
+from gpu_ops.kernels.attention.tilings import MANY_ROWS
 from gpu_ops.kernels.experts import grouped
 from gpu_ops.torch_ops import LatentForm, Linear, Norm
 from gpu_ops.triton_ops import TritonOps
@@ -25,13 +26,14 @@ BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 OPS, NORM = TritonOps(), Norm(torch.ones(4096, dtype=BF16), 1e-5)
 
 
-def attention(head_size, kv_dtype, paddings, kv_heads=8):
-    cpu = torch.device("cpu")
-    setup = AttentionSetup(
-        4 * kv_heads, kv_heads, head_size, 16, BF16, kv_dtype, cpu, 8, 4096, 128, {0}
-    )
+def attention(head_size, kv_dtype, paddings, kv_heads=8, group=4, dtype=BF16, **features):
+    shape, cpu = (group * kv_heads, kv_heads, head_size), torch.device("cpu")
+    setup = AttentionSetup(*shape, 16, dtype, kv_dtype, cpu, 8, 4096, 128, {0}, **features)
     for padding in paddings:
         attention_error(TritonAttention(setup), [(5, 1), (0, 9)], padding=padding)
+
+
+latents = partial(attention, 576, paddings=[0], kv_heads=1, latent_values=512)
 
 
 def long_context(kv_dtype):
@@ -133,7 +135,15 @@ FURTHER_CALLS = {
     "attention, few rows": partial(attention, 128, BF16, [0, 40]),
     "attention, FP8 cache": partial(attention, 128, FP8, [0, MANY_ROWS]),
     "attention, four KV heads": partial(attention, 128, FP8, [0], kv_heads=4),
-    "attention, heads of 256": partial(attention, 256, BF16, [0]),
+    "attention, sinks": partial(attention, 64, BF16, [0, MANY_ROWS], group=8, sinks=True),
+    "attention, heads of 256": partial(attention, 256, BF16, [0, 40], kv_heads=4),
+    "attention, heads of 256, FP8 cache": partial(attention, 256, FP8, [0], group=2),
+    "attention, heads of 512": partial(attention, 512, BF16, [0], kv_heads=2, group=8),
+    "attention, heads of 512, FP8 cache": partial(attention, 512, FP8, [0], kv_heads=2, group=8),
+    "attention, float32": partial(attention, 512, torch.float32, [0], 2, dtype=torch.float32),
+    "latents, 20 heads": partial(latents, BF16, group=20),
+    "latents, 128 heads": partial(latents, BF16, group=128),
+    "latents, FP8 cache": partial(latents, FP8, group=128),
     "long context, FP8 cache": partial(long_context, FP8),
     "latents, few tokens": partial(latents, 1),
     "latents, float32": partial(latents, 1, torch.float32),

@@ -14,10 +14,9 @@ import sys
 import pytest
 import torch
 
-from attention import triton_backend
-from attention.interface import AttentionSetup
 from gpu_ops.cuda import all_reduce, hopper_tiles, packed
 from gpu_ops.kernels import quantized_matmul as triton_packed
+from gpu_ops.kernels.attention.tilings import Head, tile_tiling
 from tests.gpu_ops.absent_chips import CHIPS, REGISTERS, TENSOR_MEMORY_COLUMNS
 from tests.support.hardware import GPU
 from tests.support.server import ROOT
@@ -77,11 +76,9 @@ def test_the_triton_kernels_fit(compiled, chip):
 
 
 def test_the_h100_keeps_the_large_tilings_that_were_fastest_on_it(monkeypatch):
-    for module in (triton_backend, triton_packed):
-        monkeypatch.setattr(module, "chip", lambda device: CHIPS["H100"])
-    dtype, cpu = torch.bfloat16, torch.device("cpu")
-    setup = AttentionSetup(32, 8, 128, 16, dtype, dtype, cpu, 8, 4096, 128, {0})
-    assert triton_backend.tilings(setup, 2048)[0] == (256, 64, 16, 5)
+    monkeypatch.setattr(triton_packed, "chip", lambda device: CHIPS["H100"])
+    dtype = torch.bfloat16
+    assert tile_tiling(CHIPS["H100"], Head(128, 2, fp8=False), 4, 2048) == (256, 64, 16, 5)
     for tokens, tiling in {64: (128, 64, 8, 4, 2), 300: (128, 128, 4, 3, 2)}.items():
         x = torch.empty(tokens, 4096, dtype=dtype)
         assert triton_packed.choose_tiling(x, 4096, grouped=True)[:5] == tiling
@@ -108,9 +105,24 @@ def test_the_kernels_for_packed_weights_compile(architecture):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("dtype", "window"), [(torch.bfloat16, 0), (torch.float16, 300)], ids=str)
-def test_hoppers_attention_compiles(dtype, window):
-    assert_compiles(hopper_tiles.source(dtype, 8, 4, 16, window), "sm_90a")
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.bfloat16, hopper_tiles.Shape(128, 128, 32, 8, 4, 16, 0)),
+        (torch.float16, hopper_tiles.Shape(256, 256, 16, 8, 2, 16, 1024)),
+        pytest.param(
+            torch.bfloat16, hopper_tiles.Shape(576, 512, 128, 1, 64, 16, 0), marks=pytest.mark.slow
+        ),
+    ],
+    ids=["128", "256 in a window", "latent"],
+)
+def test_hoppers_attention_compiles(dtype, shape):
+    assert_compiles(hopper_tiles.source(dtype, shape), "sm_90a")
+
+
+def test_hoppers_attention_fits():
+    needs = [hopper_tiles.shared_bytes(*sizes) for sizes in hopper_tiles.FORMS]
+    assert max(needs) <= CHIPS["H100"].shared_bytes
 
 
 @needs_nvrtc

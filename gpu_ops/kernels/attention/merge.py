@@ -1,6 +1,6 @@
 """Merging the partial results of rows whose keys `attention/worklist.py` has cut into ranges.
 
-It is a kernel of its own so that many processors share one row: with a single KV head, a long
+`merge` is a kernel of its own so that many processors share one row: with a single KV head, a long
 decode leaves hundreds of partials.
 """
 
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_ops.kernels.attention.softmax import NONE
+from gpu_ops.kernels.attention.softmax import NONE, normalized, nothing
 from gpu_ops.kernels.chips import await_inputs, chip, overlapping
 
 _MERGE_RECORD = tl.constexpr(3)  # (row, first partial, partials)
@@ -122,3 +122,44 @@ def _merge_rows(
             peak = new_peak
         targets = out + (row.to(tl.int64) * HEADS + heads) * SIZE + dims
         tl.store(targets, total / tl.maximum(weight, 1e-30), (heads < HEADS) & (dims < SIZE))
+
+
+@triton.jit
+def merge_in_turn(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    row_out: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    first_head: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_TILE: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    MERGED: tl.constexpr,  # partials at a time
+) -> None:
+    """One program merges a row's group of heads, which saves a launch while it has few partials."""
+    heads = first_head + tl.arange(0, GROUP_TILE)
+    real = tl.arange(0, GROUP_TILE) < GROUP
+    dims = tl.arange(0, SIZE_TILE)[None, :]
+    total, weight, peak = nothing(GROUP_TILE, SIZE_TILE)
+    for start in tl.range(0, count, MERGED, num_stages=1):
+        index = start + tl.arange(0, MERGED)[:, None]
+        present = (index < count) & real[None, :]
+        at = (first + index) * HEADS + heads[None, :]
+        # Other processors wrote these, so the reads go past this one's cache.
+        logs = tl.load(log_sums + at, present, float("-inf"), cache_modifier=".cg")
+        parts = tl.load(
+            partials + at[:, :, None] * SIZE + dims[None, :, :],
+            present[:, :, None] & (dims[None, :, :] < SIZE),
+            0.0,
+            cache_modifier=".cg",
+        )
+        new_peak = tl.maximum(peak, tl.max(logs, 0))
+        shares, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
+        weight = weight * decay + tl.sum(shares, 0)
+        total = total * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
+        peak = new_peak
+    result, _ = normalized((total, weight, peak))
+    tl.store(row_out + heads[:, None] * SIZE + dims, result, real[:, None] & (dims < SIZE))

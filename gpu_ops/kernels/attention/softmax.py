@@ -27,15 +27,11 @@ def pool_constants(keys: Tensor, heads: int) -> dict[str, Any]:
 
 @triton.jit
 def offsets_of(
-    table: tl.tensor,
-    positions: tl.tensor,
-    dims: tl.tensor,
-    BLOCK: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    table: tl.tensor, positions: tl.tensor, BLOCK: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
+    """A column of where each token starts in the pool."""
     slot_mapping = tl.load(table + positions // BLOCK) * BLOCK + positions % BLOCK
-    return slot_mapping.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + dims
+    return slot_mapping.to(tl.int64)[:, None] * STRIDE
 
 
 @triton.jit
@@ -71,10 +67,13 @@ def absorb(
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,  # between tokens in the pool
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     MANTISSA: tl.constexpr,
+    # A latent is its value and then a tail of TAIL more, which only the scores use.
+    q_tail: tl.tensor = None,
+    TAIL: tl.constexpr = 0,
 ) -> tl.tuple:
     keys, values, table = source
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -82,9 +81,14 @@ def absorb(
         at = start + tl.arange(0, KEYS)
         # Past the end, the last key is read again: unused entries may hold NaN.
         real = tl.minimum(at, end - 1) if MASKED else at
-        offsets = offsets_of(table, real, dims, BLOCK, KV_HEADS, SIZE)
-        k, v = read(keys + offsets, q, SIZE, MANTISSA), read(values + offsets, q, SIZE, MANTISSA)
+        offsets = offsets_of(table, real, BLOCK, STRIDE)
+        k = read(keys + (offsets + dims), q, SIZE, MANTISSA)
+        v = k if TAIL else read(values + (offsets + dims), q, SIZE, MANTISSA)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if TAIL:
+            tail_dims = SIZE + tl.arange(0, q_tail.shape[1])[None, :]
+            k_tail = read(keys + (offsets + tail_dims), q_tail, TAIL, MANTISSA)
+            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
         if MASKED:
             visible = at[None, :] <= tl.minimum(positions, end - 1)[:, None]
             if WINDOW:

@@ -102,11 +102,11 @@ def _dual_chunk(
             edge = begin + tl.maximum(tl.minimum(position + 1, end) - begin, 0) // KEYS * KEYS
             state = absorb(
                 state, q, position + tokens, source, begin, edge, False,
-                SCALE, 0, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
+                SCALE, 0, BLOCK, KV_HEADS * SIZE, SIZE, KEYS, MANTISSA,
             )  # fmt: skip
             state = absorb(
                 state, q, position + tokens, source, edge, end, True,
-                SCALE, 0, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
+                SCALE, 0, BLOCK, KV_HEADS * SIZE, SIZE, KEYS, MANTISSA,
             )  # fmt: skip
     result, log_sum = normalized(state)
     at = ((tl.program_id(1) * TOKENS + tokens) * KV_HEADS * GROUP + heads) * splits + split

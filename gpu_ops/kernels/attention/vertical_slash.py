@@ -117,7 +117,7 @@ def _score(
         q = tl.load(probes + at[:, None] + dims, (rows < count)[:, None] & (dims < SIZE), 0.0)
         for start in range(begin, stop, ROWS):
             key = start + rows
-            offsets = offsets_of(table, tl.minimum(key, stop - 1), dims, BLOCK, KV_HEADS, SIZE)
+            offsets = offsets_of(table, tl.minimum(key, stop - 1), BLOCK, KV_HEADS * SIZE) + dims
             k = read(keys + offsets, q, SIZE, MANTISSA)
             logits = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
             visible = key[None, :] <= tl.minimum(first + rows, stop - 1)[:, None]
@@ -177,7 +177,7 @@ def _sparse(
     state = absorb(
         nothing(ROWS, SIZE_TILE), tl.load(queries + at, inside, 0.0), start + rows,
         (keys, values, table), first, tl.minimum(first + ROWS, end), True,
-        SCALE, 0, BLOCK, KV_HEADS, SIZE, KEYS, MANTISSA,
+        SCALE, 0, BLOCK, KV_HEADS * SIZE, SIZE, KEYS, MANTISSA,
     )  # fmt: skip
     last = head * (end + ROWS) + first + ROWS - 1  # a key's index in `covered` is this less the key
     for part in range(3):
@@ -196,7 +196,7 @@ def _sparse(
                     wanted &= tl.load(covered + last - key) == 0  # no key counts twice
                 else:
                     key = last - tl.load(distances + tl.minimum(entry, high - 1))
-                offsets = offsets_of(table, key, dims, BLOCK, KV_HEADS, SIZE)
+                offsets = offsets_of(table, key, BLOCK, KV_HEADS * SIZE) + dims
                 k, v = (
                     read(keys + offsets, q, SIZE, MANTISSA),
                     read(values + offsets, q, SIZE, MANTISSA),
