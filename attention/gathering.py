@@ -15,7 +15,7 @@ from gpu_ops.transfer import upload
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Neighbouring chunks, with their keys end to end."""
+    """Neighbouring chunks, with their keys end to end. Those behind every window are left out."""
 
     rows: slice
     counts: list[int]
@@ -28,7 +28,8 @@ class Run:
 class GatheringAttention(AttentionBackend):
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
-        self.runs = [self._run(chunks) for chunks in _split(batch.lengths)]
+        self._first_seen = batch.first_seen(self.setup.reach)
+        self.runs = [self._run(chunks) for chunks in _split(batch.lengths - self._first_seen)]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
         out = queries.new_empty(queries.shape)
@@ -43,9 +44,10 @@ class GatheringAttention(AttentionBackend):
 
     def _run(self, chunks: slice) -> Run:
         batch, device, size = self.batch, self.setup.device, self.setup.block_size
-        counts, lengths = batch.counts[chunks], batch.lengths[chunks]
+        first_seen = self._first_seen[chunks]
+        counts, lengths = batch.counts[chunks], batch.lengths[chunks] - first_seen
         key_starts = running_total(lengths)
-        positions = np.arange(key_starts[-1]) - np.repeat(key_starts[:-1], lengths)
+        positions = np.arange(key_starts[-1]) - np.repeat(key_starts[:-1] - first_seen, lengths)
         blocks = batch.host_tables[np.repeat(batch.slots[chunks], lengths), positions // size]
         first = int(batch.first_rows[chunks.start])
         return Run(

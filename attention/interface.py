@@ -37,6 +37,11 @@ class AttentionSetup:
     def value_size(self) -> int:
         return self.latent_values or self.head_size
 
+    @property
+    def reach(self) -> int:
+        """The most keys that a query of any of its layers sees, or 0 for all."""
+        return max(self.windows) if all(self.windows) else 0
+
 
 @dataclass(frozen=True)
 class AttentionBatch:
@@ -58,6 +63,10 @@ class AttentionBatch:
     @property
     def lengths(self) -> np.ndarray:
         return self.starts + self.counts
+
+    def first_seen(self, window: int) -> np.ndarray:
+        """The position of the earliest key that each chunk reads. A window of 0 is none."""
+        return np.maximum(self.starts + 1 - window, 0) if window else np.zeros_like(self.starts)
 
     @property
     def first_rows(self) -> np.ndarray:

@@ -27,9 +27,8 @@ class _Decodes:
 
 @dataclass(frozen=True)
 class _Chunk:
-    row: int
-    start: int
-    slot_mapping: Tensor  # [length]
+    rows: slice
+    slot_mapping: Tensor  # of the keys that it sees, which end with its own
 
 
 class TorchAttention(AttentionBackend):
@@ -40,12 +39,13 @@ class TorchAttention(AttentionBackend):
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
         lengths, first_rows = batch.lengths, batch.first_rows
-        self._decodes = [self._group(rows) for rows in _similar(lengths[: batch.decodes])]
+        self._first_seen = first_seen = batch.first_seen(self.setup.reach)
+        seen = (lengths - first_seen)[: batch.decodes]
+        self._decodes = [self._group(rows) for rows in _similar(seen)]
         self._chunks = [
             _Chunk(
-                int(first_rows[n]),
-                int(batch.starts[n]),
-                self._slot_mapping(n, np.arange(lengths[n])),
+                slice(first_rows[n], first_rows[n] + batch.counts[n]),
+                self._slot_mapping(n, np.arange(first_seen[n], lengths[n])),
             )
             for n in range(batch.decodes, len(lengths))
         ]
@@ -71,9 +71,8 @@ class TorchAttention(AttentionBackend):
             k, v = (x.transpose(1, 2) for x in self._gather(keys, values, group.slot_mapping))
             o[group.rows] = self._softmax(q[group.rows], k, v, _visible(group.behind, window))
         for chunk in self._chunks:
-            rows = slice(chunk.row, chunk.row + len(chunk.slot_mapping) - chunk.start)
             k, v = self._gather(keys, values, chunk.slot_mapping)
-            self._prefill(q[rows], k, v, o[rows], len(chunk.slot_mapping), window)
+            self._prefill(q[chunk.rows], k, v, o[chunk.rows], len(chunk.slot_mapping), window)
         return out
 
     def _gather(self, keys: Tensor, values: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,8 +114,8 @@ class TorchAttention(AttentionBackend):
             out[:, :, rows] = self._softmax(q[:, :, rows], k, v, mask)
 
     def _group(self, rows: np.ndarray) -> _Decodes:
-        last = self.batch.starts[rows, None]
-        positions = np.arange(last.max() + 1)
+        first, last = self._first_seen[rows, None], self.batch.starts[rows, None]
+        positions = first + np.arange((last - first).max() + 1)
         # Padding repeats a real key: a mask can't hide NaN.
         slot_mapping = self._slot_mapping(rows[:, None], np.minimum(positions, last))
         behind = upload(last - positions, self.setup.device)[:, None, None]

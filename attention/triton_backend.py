@@ -69,7 +69,7 @@ class TritonAttention(AttentionBackend):
             span_unit=span_unit,
             share_prefixes=self._shares_prefixes,
             spans_merge=self._spans_merge,
-            window=max(setup.windows) if all(setup.windows) else 0,
+            window=setup.reach,
             one_wave=self._hopper_spans,
         )
 

@@ -17,8 +17,8 @@ from attention.long_context.layer import LongContext
 from attention.long_context.sizes import TILE, workspace_bytes
 from attention.long_context.torch_parts import widened
 from attention.long_context.triton_parts import TritonParts
-from benchmarks.gpu_timing import DEVICE, random, seconds
 from benchmarks.attention_kernels import LAYERS, setup_for
+from benchmarks.gpu_timing import DEVICE, random, seconds
 from contracts.dual_chunk_config import DualChunk, SparsePrefill
 
 KEYS, HEADS, BUDGET = 2**19 + 2**14, 28, (1000, 6096)
@@ -35,7 +35,7 @@ def banded():
 class Bench:
     def __init__(self, rows, kv_dtype):
         shape = {"heads": HEADS, "kv_heads": 4, "max_tokens": rows, "table_width": KEYS // 16}
-        self.setup = dataclasses.replace(SETUP, kv_dtype=kv_dtype, **shape)
+        self.setup = dataclasses.replace(setup_for(LAYERS["Llama-3.1-8B"], kv_dtype), **shape)
         self.parts = TritonParts(self.setup, 253952)
         tables = np.random.permutation(KEYS // 16)[None].astype(np.int32)
         chunk = np.array([[0], [KEYS - rows], [rows]])

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from attention.choice import FLASHINFER_WORKSPACE_BYTES, GATHERED_KEYS
+from attention.choice import FLASHINFER_WORKSPACE_BYTES, GATHERED_KEYS, known_refusal
+from attention.description import AttentionDescription
 from contracts.hardware import DTYPE_BYTES
 from execution.rank_setup import RankSetup
 from modeling.weight_table import weight_table
@@ -29,6 +30,8 @@ def estimate_footprint(rank: RankSetup) -> Footprint:
     token = max(
         part.activation_size(rank.shard) for layer in layers for part in layer.feed_forwards
     )
+    for kind in rank.attention_kinds:  # Queries absorbed into a latent can outweigh the MLP.
+        token = max(token, kind.heads * (kind.head_size + kind.value_size))
     token += 4 * model.hidden_size
     elements = rank.step_tokens * token + settings.max_num_seqs * model.vocab_size
     # A large step unpacks one quantized matrix at a time. Experts are multiplied as they are.
@@ -57,7 +60,14 @@ def _fallback_bytes(rank: RankSetup) -> int:
     """Room for a later backend's workspace or gathered keys, which no probe has measured."""
     if len(rank.backends) <= 1:
         return 0
-    key_size = max(kind.kv_heads * kind.head_size for kind in rank.attention_kinds)
-    key_bytes = key_size * DTYPE_BYTES[rank.dtype]
-    workspaces = len(rank.group_attention) * FLASHINFER_WORKSPACE_BYTES
-    return max(workspaces, 2 * key_bytes * max(GATHERED_KEYS, rank.context))
+    served = [not known_refusal("flashinfer", kind) for kind in rank.group_attention.values()]
+    gathered = max(_gathered_bytes(rank, kind) for kind in rank.attention_kinds)
+    return max(sum(served) * FLASHINFER_WORKSPACE_BYTES, gathered)
+
+
+def _gathered_bytes(rank: RankSetup, kind: AttentionDescription) -> int:
+    longest = min(rank.context, kind.window + rank.step_tokens) if kind.window else rank.context
+    # K and V, or one latent. The torch backend copies them again to add a sink.
+    copies = (1 if kind.latent else 2) * (2 if kind.sinks else 1)
+    key_bytes = kind.kv_heads * kind.head_size * DTYPE_BYTES[rank.dtype]
+    return copies * key_bytes * max(GATHERED_KEYS, longest)

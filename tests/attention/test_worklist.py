@@ -1,6 +1,7 @@
 """The work list covers every query's keys once, fills the GPU, and fits its buffers."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,3 +82,19 @@ def test_a_chunk_of_a_long_prompt_fills_the_processors_in_one_wave(kv_heads, gro
 def test_a_prompt_with_few_keys_is_not_cut():
     _, merged = read_worklist(build_worklist(batch_of([(0, 512)]), granularity(1, 8)))
     assert not merged
+
+
+def test_only_the_keys_in_a_window_are_shared_out():
+    grain = replace(granularity(1, 8), window=2048, share_prefixes=False)
+    ranges, _ = read_worklist(build_worklist(batch_of([(30000, 1), (30000, 16)]), grain))
+    assert len(ranges[0]) == 2048 // grain.span_unit
+    assert [(begin, end) for begin, end, _ in sorted(ranges[1])] == [(27904, 28928), (28928, 30001)]
+
+
+@pytest.mark.parametrize("decodes", [1, 40, 48, 132])
+def test_spans_that_each_fill_a_processor_make_one_wave(decodes):
+    grain = replace(granularity(1, 20), target_spans=PROCESSORS, span_unit=64, one_wave=True)
+    work = build_worklist(batch_of([(9001, 1)] * decodes), grain)
+    spans = work[RECORD : (1 + work[0]) * RECORD].reshape(-1, RECORD)
+    assert PROCESSORS // 2 < len(spans) <= PROCESSORS
+    assert not (spans[:, 2] % 16).any(), "Hopper's kernel copies whole pages"

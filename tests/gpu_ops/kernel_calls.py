@@ -33,7 +33,7 @@ def attention(head_size, kv_dtype, paddings, kv_heads=8, group=4, dtype=BF16, **
         attention_error(TritonAttention(setup), [(5, 1), (0, 9)], padding=padding)
 
 
-latents = partial(attention, 576, paddings=[0], kv_heads=1, latent_values=512)
+latent_attention = partial(attention, 576, paddings=[0], kv_heads=1, latent_values=512)
 
 
 def long_context(kv_dtype):
@@ -141,9 +141,9 @@ FURTHER_CALLS = {
     "attention, heads of 512": partial(attention, 512, BF16, [0], kv_heads=2, group=8),
     "attention, heads of 512, FP8 cache": partial(attention, 512, FP8, [0], kv_heads=2, group=8),
     "attention, float32": partial(attention, 512, torch.float32, [0], 2, dtype=torch.float32),
-    "latents, 20 heads": partial(latents, BF16, group=20),
-    "latents, 128 heads": partial(latents, BF16, group=128),
-    "latents, FP8 cache": partial(latents, FP8, group=128),
+    "latent attention, 20 heads": partial(latent_attention, BF16, group=20),
+    "latent attention, 128 heads": partial(latent_attention, BF16, group=128),
+    "latent attention, FP8 cache": partial(latent_attention, FP8, group=128),
     "long context, FP8 cache": partial(long_context, FP8),
     "latents, few tokens": partial(latents, 1),
     "latents, float32": partial(latents, 1, torch.float32),
