@@ -4,6 +4,7 @@ Decode and prefill both use its "fa2" module: one compilation of about a minute,
 Turing on. Its Hopper prefill would take three minutes more.
 """
 
+import functools
 from typing import Any
 
 import flashinfer
@@ -23,7 +24,7 @@ class FlashInferAttention(AttentionBackend):
     def __init__(self, setup: AttentionSetup) -> None:
         super().__init__(setup)
         device = setup.device
-        self._workspace = torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._workspace = _workspace(device)
         sizes = setup.max_pieces + 1, setup.max_pieces * setup.table_width, setup.max_pieces
         self._buffers = [torch.zeros(size, dtype=torch.int32, device=device) for size in sizes]
         # A wrapper holds one plan. One for decodes has a fixed batch size, as its graph has.
@@ -74,6 +75,12 @@ class FlashInferAttention(AttentionBackend):
             paged_kv_last_page_len_buffer=last_block[:rows],
             backend="fa2",
         )
+
+
+@functools.cache
+def _workspace(device: torch.device) -> Tensor:
+    """It holds nothing between two calls, so all cache groups share it."""
+    return torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
 def _pinned(values: np.ndarray) -> Tensor:

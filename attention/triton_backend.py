@@ -7,7 +7,7 @@ from torch import Tensor
 from attention.choice import known_refusal
 from attention.description import AttentionDescription
 from attention.interface import AttentionBackend, AttentionBatch, AttentionSetup, StepKind
-from attention.worklist import RECORD, Granularity, build_worklist, growth_per_step, most_partials
+from attention.worklist import RECORD, Granularity, growth_per_step, most_partials, worklist_for
 from gpu_ops.cuda import hopper_tiles
 from gpu_ops.kernels.attention import paged as kernels
 from gpu_ops.kernels.attention.merge import Partials, merge
@@ -76,7 +76,7 @@ class TritonAttention(AttentionBackend):
     def prepare(self, batch: AttentionBatch) -> None:
         super().prepare(batch)
         self.grain = self.granularity(batch.rows)
-        work = build_worklist(batch, self.grain)
+        work = worklist_for(batch, self.grain)
         self._has_tiles = bool(work[1])
         upload_into(self._work, work)
         self._host_work, self._growth = work, None

@@ -98,6 +98,19 @@ def build_worklist(batch: AttentionBatch, grain: Granularity) -> np.ndarray:
     return np.concatenate([part.ravel() for part in (*before_merges, deep, shallow)], dtype="i4")
 
 
+_latest: dict[Granularity, tuple[tuple[int | bytes, ...], np.ndarray]] = {}
+
+
+def worklist_for(batch: AttentionBatch, grain: Granularity) -> np.ndarray:
+    """Without shared prefixes no block table shapes it, so like cache groups build it once."""
+    if grain.share_prefixes:
+        return build_worklist(batch, grain)
+    chunks = batch.decodes, batch.slots.tobytes(), batch.starts.tobytes(), batch.counts.tobytes()
+    if grain not in _latest or _latest[grain][0] != chunks:
+        _latest[grain] = chunks, build_worklist(batch, grain)
+    return _latest[grain][1]
+
+
 def growth_per_step(work: np.ndarray) -> np.ndarray:
     """What to add to the start of a work list of decodes when each has one more key.
 

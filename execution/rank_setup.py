@@ -1,5 +1,6 @@
 """What one rank is to hold and run, with the settings' defaults worked out. It needs no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from attention.choice import backends_for_layer, choose_backends, known_refusal
@@ -10,8 +11,8 @@ from contracts.errors import StartupError
 from contracts.hardware import Device, TensorShape
 from contracts.settings import Settings
 from contracts.shard import Shard
-from kv.layout import LayerPlace, PoolLayout, cache_groups, place_layers
-from modeling.spec import ModelSpec
+from kv.layout import LayerPlace, PoolLayout, cache_groups, pages_of_layer, place_layers
+from modeling.spec import Layer, ModelSpec
 from modeling.weight_table import weight_shapes
 
 _KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
@@ -90,14 +91,16 @@ class RankSetup:
 
     @property
     def cache_groups(self) -> tuple[CacheKind, ...]:
-        return cache_groups(self.model.cache_kinds, self.state_blocks)
+        # All ranks have the same groups, so they all go by the first rank's share of the heads.
+        page_counts = _page_counts(self.model.layers, replace(self.shard, tp_rank=0))
+        return cache_groups(self.model.cache_kinds, self.state_blocks, page_counts)
 
     @property
     def layer_places(self) -> list[LayerPlace]:
         """Where each of its layers has its pages."""
         mixers = [layer.mixer for layer in self.model.layers_of(self.shard)]
         kinds = [mixer.cache for mixer in mixers]
-        page_counts = [len(mixer.token_shapes(self.shard)) for mixer in mixers]
+        page_counts = _page_counts(self.model.layers_of(self.shard), self.shard)
         state_words = [mixer.state_words(self.shard) for mixer in mixers]
         return place_layers(self.cache_groups, kinds, page_counts, state_words)
 
@@ -129,3 +132,10 @@ class RankSetup:
     @property
     def weight_bytes(self) -> int:
         return sum(shape.nbytes for shape in self.weight_shapes.values())
+
+
+def _page_counts(layers: Sequence[Layer], shard: Shard) -> list[int]:
+    """Of each of these layers, in a pool whose pages are as wide as their widest tensor."""
+    sizes = [[heads * size for heads, size in layer.mixer.token_shapes(shard)] for layer in layers]
+    token_size = max((size for own in sizes for size in own), default=0)
+    return [pages_of_layer(own, token_size) for own in sizes]

@@ -3,7 +3,7 @@
 The pool is one array of equal blocks. The model's layers are dealt into *cache groups*, each of
 one kind of cache. A block holds `block_size` tokens for all the layers of one group, and a request
 has a block table for each group, so all kinds draw on the same memory. Each tensor that a layer
-caches, such as its K, takes one *page* of the block.
+caches, such as its K, takes one *page* of the block, unless all of them fit in one side by side.
 
 Recurrent layers make one more group, which is the last. A request's state for all of them is one
 array of float32 words, spread over the first entries of its table in that group.
@@ -11,7 +11,7 @@ array of float32 words, spread over the first entries of its table in that group
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from contracts.arithmetic import ceil_div
@@ -22,7 +22,7 @@ from kv.kinds.state import STATES_PER_REQUEST
 
 # Each group costs the workers a block table, and attention's preparation in every step. So there
 # are few, and one more must save at least this share of memory.
-_MAX_GROUPS = 6
+_MAX_GROUPS = 6  # twice this, if one kind's layers take twice the pages of another's
 _SAVING_PER_GROUP = 0.02
 # Each layer's part of a state starts on a multiple of this many words, for wide loads.
 _STATE_ALIGNMENT = 128
@@ -36,10 +36,21 @@ class LayerPlace:
     first_word: int = 0  # where a recurrent layer's part of the state starts
 
 
-def cache_groups(kinds: Sequence[CacheKind], state_blocks: int = 0) -> tuple[CacheKind, ...]:
-    """The kind of each cache group, full ones first, given the kind of each layer in the model."""
+def pages_of_layer(sizes: Sequence[int], token_size: int) -> int:
+    """By a layer whose tensors have these sizes for each token, where a page has `token_size`."""
+    return 1 if sizes and sum(sizes) <= token_size else len(sizes)
+
+
+def cache_groups(
+    kinds: Sequence[CacheKind], state_blocks: int = 0, page_counts: Sequence[int] = ()
+) -> tuple[CacheKind, ...]:
+    """The kind of each cache group, full ones first, given the kind of each layer in the model.
+
+    `page_counts` are those of each layer, and matter only if they differ.
+    """
     state = (StateCache(state_blocks),) if StateCache() in kinds else ()
-    return _paged_groups(paged_kinds(kinds)) + state
+    pages = dict(zip(kinds, page_counts or [1] * len(kinds), strict=True))
+    return _paged_groups(paged_kinds(kinds), pages) + state
 
 
 def paged_kinds(kinds: Sequence[CacheKind]) -> list[PagedKind]:
@@ -51,24 +62,28 @@ def reserved_state_blocks(groups: Sequence[CacheKind]) -> int:
     return STATES_PER_REQUEST * sum(kind.blocks for kind in groups if isinstance(kind, StateCache))
 
 
-def _paged_groups(kinds: Sequence[PagedKind]) -> tuple[CacheKind, ...]:
+def _paged_groups(
+    kinds: Sequence[PagedKind], pages: Mapping[CacheKind, int]
+) -> tuple[CacheKind, ...]:
+    """`pages` are those that one layer of each kind takes. A `size` is the pages in a block."""
     layers = Counter(sorted(kinds, key=lambda kind: kind != FullCache()))
+    counts = [pages[kind] for kind in kinds]
+    full_pages = layers[FullCache()] * pages.get(FullCache(), 0)
 
     def groups_of(size: int) -> list[PagedKind]:
-        return [kind for kind, count in layers.items() for _ in range(ceil_div(count, size))]
+        needed = {kind: ceil_div(count, size // pages[kind]) for kind, count in layers.items()}
+        return [kind for kind, groups in needed.items() for _ in range(groups)]
 
     def cost(size: int) -> float:
-        # A group with fewer than `size` layers leaves part of each block unused. Short requests
+        # A group with fewer than `size` pages leaves part of each block unused. Short requests
         # pay for that in every group, and long ones mostly in the full groups.
         groups = groups_of(size)
-        short = len(groups) * size / len(kinds)
-        long = (
-            groups.count(FullCache()) * size / layers[FullCache()] if FullCache() in layers else 1
-        )
+        short = len(groups) * size / sum(counts)
+        long = groups.count(FullCache()) * size / full_pages if full_pages else 1
         return (short + long) / 2 + _SAVING_PER_GROUP * len(groups)
 
-    most = max(_MAX_GROUPS, len(layers))
-    sizes = [size for size in range(1, len(kinds) + 1) if len(groups_of(size)) <= most]
+    most = max(_MAX_GROUPS * max(counts) // min(counts), len(layers))
+    sizes = [size for size in range(max(counts), sum(counts) + 1) if len(groups_of(size)) <= most]
     return tuple(groups_of(min(sizes, key=cost)))
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from attention.choice import FLASHINFER_WORKSPACE_BYTES, GATHERED_KEYS, known_refusal
+from attention.choice import FLASHINFER_WORKSPACE_BYTES, GATHERED_KEYS
 from attention.description import AttentionDescription
 from contracts.hardware import DTYPE_BYTES
 from execution.rank_setup import RankSetup
@@ -60,9 +60,8 @@ def _fallback_bytes(rank: RankSetup) -> int:
     """Room for a later backend's workspace or gathered keys, which no probe has measured."""
     if len(rank.backends) <= 1:
         return 0
-    served = [not known_refusal("flashinfer", kind) for kind in rank.group_attention.values()]
     gathered = max(_gathered_bytes(rank, kind) for kind in rank.attention_kinds)
-    return max(sum(served) * FLASHINFER_WORKSPACE_BYTES, gathered)
+    return max(FLASHINFER_WORKSPACE_BYTES, gathered)
 
 
 def _gathered_bytes(rank: RankSetup, kind: AttentionDescription) -> int:

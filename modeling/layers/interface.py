@@ -54,10 +54,14 @@ class ForwardBatch(NamedTuple):
 
         One that is narrower than a page has gaps between its tokens.
         """
-        return [
-            self.pages[page, :, :, : heads * size].unflatten(2, (heads, size))
-            for page, (heads, size) in zip(place.pages, shapes, strict=True)
-        ]
+        views, start = [], 0
+        for index, (heads, size) in enumerate(shapes):
+            # Tensors that share one page lie side by side.
+            page, start = (0, start) if len(place.pages) == 1 else (index, 0)
+            columns = self.pages[place.pages[page], :, :, start : start + heads * size]
+            views.append(columns.unflatten(2, (heads, size)))
+            start += heads * size
+        return views
 
 
 class Part(ABC):
@@ -83,7 +87,7 @@ class Mixer(Part):
 
     @abstractmethod
     def token_shapes(self, shard: Shard) -> tuple[TokenShape, ...]:
-        """The tensors that it caches for each token, such as K and V. Each takes a page."""
+        """The tensors that it caches for each token, such as K and V."""
 
     def state_words(self, shard: Shard) -> int:
         """The float32 words of a request's recurrent state, if its kind of cache is a state."""

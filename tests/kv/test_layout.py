@@ -7,6 +7,7 @@ from kv.layout import (
     blocks_needed,
     cache_groups,
     longest_context,
+    pages_of_layer,
     place_layers,
     requests_at_once,
     tokens_held,
@@ -37,6 +38,17 @@ def test_layers_are_dealt_into_few_groups_with_little_waste(kinds, full, window,
     assert groups == (FULL,) * full + (WINDOW,) * window
     places = place_layers(groups, kinds, [2] * len(kinds))
     assert max(place.pages.stop for place in places) == 2 * layers_in_a_block
+
+
+@pytest.mark.parametrize(
+    ("layers", "window", "pages"), [(30, 9, 6), (60, 10, 10)], ids=["gemma-4-26b", "gemma-4-31b"]
+)
+def test_full_layers_of_half_the_width_take_half_the_pages(layers, window, pages):
+    kinds = every_nth_is_full(6, layers)
+    page_counts = [pages_of_layer([1024 if kind == FULL else 2048] * 2, 2048) for kind in kinds]
+    groups = cache_groups(kinds, page_counts=page_counts)
+    assert groups == (FULL,) + (WINDOW,) * window
+    assert max(place.pages.stop for place in place_layers(groups, kinds, page_counts)) == pages
 
 
 @given(models, st.integers(0, 80))

@@ -13,11 +13,11 @@ from benchmarks.shapes import SHAPES
 from contracts.errors import StartupError
 from contracts.requests import Sampling
 from contracts.settings import Settings
-from execution.startup.assignment import choose_dtype
+from execution.startup.assignment import choose_dtype, plan_ranks
 from execution.startup.devices import describe_device
 from gpu_ops import experts
 from kv.blocks import SCRATCH_BLOCK
-from kv.layout import blocks_needed, cache_groups
+from kv.layout import blocks_needed
 from modeling.checkpoint.files import read_model_spec
 from serve_app.cli.plan_command import plan_for
 from serve_app.cli.what_fits import estimate_capacity
@@ -59,8 +59,9 @@ def errors(model, engine, count, prompts=PROMPTS):
 
 
 def fewest_blocks(model, tokens):
-    groups = cache_groups(read_model_spec(Settings(model=str(model.folder))).cache_kinds)
-    return blocks_needed(groups, tokens, BLOCK_SIZE, CHUNK)
+    settings = Settings(model=str(model.folder))
+    [rank] = plan_ranks(settings, read_model_spec(settings), [describe_device("cpu")])
+    return blocks_needed(rank.cache_groups, tokens, BLOCK_SIZE, CHUNK)
 
 
 def spec_of(folder, config):
