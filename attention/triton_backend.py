@@ -38,9 +38,12 @@ class TritonAttention(AttentionBackend):
         self._group = group_size(self._chip, self._head, setup.heads // setup.kv_heads)
         self._groups = setup.heads // self._group
         pool = setup.head_size, setup.value_size, setup.block_size, setup.kv_dtype
-        self._hopper = None if setup.sinks else hopper_tiles.form_for(setup.device, *pool)
+        self._hopper = hopper_tiles.form_for(setup.device, *pool)
         self._hopper_spans = bool(
-            self._hopper and setup.value_size >= _HOPPER_SPANS_FROM and not any(setup.windows)
+            self._hopper
+            and setup.value_size >= _HOPPER_SPANS_FROM
+            and not any(setup.windows)
+            and not setup.sinks
         )
         # Many KV heads fill the GPU with few cuts, so a merge kernel costs more than it saves.
         self._spans_merge = setup.kv_heads >= _MANY_KV_HEADS and not self._hopper_spans
@@ -119,7 +122,7 @@ class TritonAttention(AttentionBackend):
         rows = self.batch.rows
         programs = triton.cdiv(rows, self.grain.tile_tokens) + self.grain.target_tiles
         if self._hopper:
-            hopper_tiles.attend(*operands, *self._partials, layer.group, layer.window, programs)
+            hopper_tiles.attend(*operands, *self._partials, *layer, programs)
         else:
             tiling = tile_tiling(self._chip, self._head, layer.group, rows)
             kernels.attend_tiles(operands, self._partials, layer, programs, tiling)
@@ -129,7 +132,7 @@ class TritonAttention(AttentionBackend):
         decodes = min(rows, self.setup.max_pieces)
         if self._hopper_spans:  # Its programs go round until no span is left.
             programs = max(decodes, target)
-            hopper_tiles.attend(*operands, *self._partials, layer.group, 0, programs, spans=True)
+            hopper_tiles.attend(*operands, *self._partials, *layer, programs, spans=True)
         else:
             tiling = span_tiling(self._chip, self._head, layer.group, rows)
             finished = self._finished if self._spans_merge else None

@@ -7,8 +7,9 @@ constexpr int SLAB = 64, SLABS = SIZE / SLAB, LINE_BYTES = 128;
 constexpr int SLAB_BYTES = KEYS * LINE_BYTES, STAGE_BYTES = SLABS * SLAB_BYTES;
 constexpr int QUERY_SLAB_BYTES = TEAM_ROWS * LINE_BYTES;
 constexpr int PAGES = KEYS / PAGE, PAGE_LANES = 32 / PAGES;  // A warp's lanes share out the pages.
-// A team sums up to 256 columns of the values, 128 to a product.
-constexpr int PRODUCTS = VALUE_SIZE == 128 ? 1 : 2;
+// A team sums up to 256 columns of the values, up to 128 in a product, of which a thread has SUMS.
+constexpr int TEAM_COLUMNS = VALUE_SIZE < 256 ? VALUE_SIZE : 256;
+constexpr int PRODUCTS = (TEAM_COLUMNS + 127) / 128, SUMS = TEAM_COLUMNS / PRODUCTS / 2;
 
 struct __align__(64) TensorMap { unsigned char opaque[128]; };
 
@@ -98,12 +99,23 @@ __device__ unsigned long long operand(unsigned start, unsigned offset) {
 }
 
 // Each `multiply` starts `sums = left * right`, or `+=`, over 16 of the inner dimension.
+// The left operand is in registers or in shared memory.
 template <bool VALUES>
 __device__ void multiply(
     float (&sums)[64], const unsigned* left, unsigned long long right, int add
 ) {
     asm volatile(PRODUCT("128", "%69") " {" FIRST_64 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70; }"
                  : ALL_64(sums)
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(add),
+                   "n"(int(VALUES)));
+}
+
+template <bool VALUES>
+__device__ void multiply(
+    float (&sums)[32], const unsigned* left, unsigned long long right, int add
+) {
+    asm volatile(PRODUCT("64", "%37") " {" FIRST_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, %38; }"
+                 : ALL_32(sums)
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(add),
                    "n"(int(VALUES)));
 }
@@ -129,12 +141,12 @@ __device__ void pin(float (&sums)[COUNT]) {
     for (int n = 0; n < COUNT; n++) asm volatile("" : "+f"(sums[n]) :: "memory");
 }
 
-__device__ void pin(float (&sums)[PRODUCTS][64]) {
+__device__ void pin(float (&sums)[PRODUCTS][SUMS]) {
 #pragma unroll
     for (int n = 0; n < PRODUCTS; n++) pin(sums[n]);
 }
 
-// A team's 64 rows. Heads of 128 fit in its registers, and wider ones lie in slabs like the keys'.
+// A team's 64 rows. Heads of up to 128 fit in its registers. Wider ones lie in slabs, as keys do.
 struct Queries {
     unsigned registers[32], memory;
 };
@@ -146,7 +158,7 @@ __device__ void start_scores(float (&scores)[KEYS / 2], const Queries& q, unsign
 #pragma unroll
     for (int n = 0; n < SIZE / 16; n++) {
         const auto keys = operand<false>(stage, n / 4 * SLAB_BYTES + n % 4 * 32);
-#if SIZE == 128
+#if SIZE <= 128
         multiply<false>(scores, q.registers + 4 * n, keys, n > 0);
 #else
         const auto queries = operand<false>(q.memory, n / 4 * QUERY_SLAB_BYTES + n % 4 * 32);
@@ -158,7 +170,7 @@ __device__ void start_scores(float (&scores)[KEYS / 2], const Queries& q, unsign
 
 // Start `total += shares * values`. `columns` is the team's first slab in the stage.
 __device__ void start_sums(
-    float (&total)[PRODUCTS][64], const unsigned (&shares)[KEYS / 4], unsigned columns
+    float (&total)[PRODUCTS][SUMS], const unsigned (&shares)[KEYS / 4], unsigned columns
 ) {
     pin(total);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

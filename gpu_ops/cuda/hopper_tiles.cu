@@ -2,13 +2,14 @@
 //
 // The launcher defines these, and puts `hopper_stages.cu` before this file:
 //   BFLOAT            whether the 16-bit type is bfloat16
-//   SIZE, VALUE_SIZE  128, 256 or 512 for both; or 576 and 512 for latents, which hold their values
+//   SIZE, VALUE_SIZE  64, 128, 256 or 512 for both; or a latent's 576, and its first 512
 //   SCALE             log2(e) / sqrt(SIZE), since scores are in base 2
 //   GROUPS, GROUP     the groups of query heads that each get programs, and the heads in each
 //   SLICES            how many of those groups read one KV head
 //   KEYS, STAGES      the keys in a stage, and the stages for keys and for values
 //   BLOCK             tokens in a block of the pool: a multiple of PAGE
 //   WINDOW            how many keys a query sees, or 0 for all
+//   SINKS             whether each head has a logit that joins the softmax's denominator
 //
 // Two warps copy pages of keys and of values to shared memory. Two teams of four warps each hold
 // 64 rows of queries, and take turns: one multiplies while the other exponentiates.
@@ -21,6 +22,7 @@ constexpr int RECORD = 8;
 constexpr bool WIDE = VALUE_SIZE == 512, LATENT = VALUE_SIZE < SIZE;
 constexpr float NONE = -1e30f;  // a finite stand-in for -inf, so that empty rows make no NaN
 constexpr float SLACK = 4;      // how far a score may pass its row's peak without a rescaling
+constexpr float LOG2_E = 1.44269504f;
 constexpr int MANY_TILES = 64;
 
 // Named barriers. 0 is __syncthreads.
@@ -117,7 +119,7 @@ __device__ void mask(
 // Unused entries may hold NaN, which a share of 0 wouldn't cancel.
 __device__ void clear_values(unsigned columns, int used, int team) {
     for (int at = used * LINE_BYTES + threadIdx.x % TEAM * 16; at < SLAB_BYTES; at += TEAM * 16)
-        for (int slab = 0; slab < 2 * PRODUCTS; slab++)
+        for (int slab = 0; slab < TEAM_COLUMNS / SLAB; slab++)
             asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};"
                          :: "r"(columns + slab * SLAB_BYTES + at) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -125,7 +127,7 @@ __device__ void clear_values(unsigned columns, int used, int team) {
 }
 
 __device__ void attend(
-    float (&total)[PRODUCTS][64], Softmax& softmax, const Queries& q, const Tile& tile,
+    float (&total)[PRODUCTS][SUMS], Softmax& softmax, const Queries& q, const Tile& tile,
     const int (&token)[2], int team, Ring& keys, Ring& values
 ) {
     float scores[KEYS / 2];
@@ -142,7 +144,8 @@ __device__ void attend(
     };
     auto rescale = [&] {
 #pragma unroll
-        for (int n = 0; n < 64 * PRODUCTS; n++) total[n / 64][n % 64] *= softmax.decay[n / 2 % 2];
+        for (int n = 0; n < SUMS * PRODUCTS; n++)
+            total[n / SUMS][n % SUMS] *= softmax.decay[n / 2 % 2];
     };
 
     if (WIDE) {
@@ -154,7 +157,7 @@ __device__ void attend(
             if (absorb(start)) rescale();
             narrow();
             Ring& ring = LATENT ? keys : values;
-            const unsigned columns = ring.take() + team * 2 * PRODUCTS * SLAB_BYTES;
+            const unsigned columns = ring.take() + team * TEAM_COLUMNS / SLAB * SLAB_BYTES;
             if (tile.end - start < KEYS) clear_values(columns, tile.end - start, team);
             start_sums(total, shares, columns);
             finish_product<0>(total);
@@ -217,7 +220,8 @@ __device__ void stage_queries(unsigned memory, int team, Source source_of_row) {
 extern "C" __global__ void __launch_bounds__(3 * TEAM, 1) tiles(
     const __grid_constant__ TensorMap key_pool, const __grid_constant__ TensorMap value_pool,
     const unsigned* queries, unsigned* out, const int* tables, const int* work,
-    float2* partials, float* log_sums, int query_stride, int table_stride, int takes_spans
+    float2* partials, float* log_sums, const float* sinks,
+    int query_stride, int table_stride, int takes_spans
 ) {
     constexpr int RINGS = LATENT ? 1 : 2, RING_BYTES = STAGES * STAGE_BYTES;
     constexpr int BARRIER_BYTES = 1024;  // which keeps the slabs after them aligned
@@ -261,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1) tiles(
         const int warp = threadIdx.x % TEAM / 32, team_row = WIDE ? 0 : team * TEAM_ROWS;
         const int first_row = team_row + warp * 16 + threadIdx.x % 32 / 4;
         const int token[2] = {first_row / GROUP, (first_row + 8) / GROUP}, pair = threadIdx.x % 4;
-        const int first_column = WIDE ? team * VALUE_SIZE / 2 : 0;
+        const int first_column = WIDE ? team * TEAM_COLUMNS : 0;
         Queries q;
         q.memory = base + RINGS * RING_BYTES + team_row * SIZE * 2;
         for (int item = blockIdx.x; item < record_count * GROUPS; item += gridDim.x) {
@@ -273,18 +277,26 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1) tiles(
                 const long long at = tile.cut < 0 || spans ? listed : cut_rows[2 * listed];
                 return queries + (at * query_stride + head(row) * SIZE) / 2;
             };
-            if (SIZE == 128) {
+            if (SIZE <= 128) {
 #pragma unroll
                 for (int r = 0; r < 2; r++) {
                     const unsigned* source = query(first_row + 8 * r) + pair;
 #pragma unroll
-                    for (int n = 0; n < 16; n++) q.registers[2 * n + r] = source[4 * n];
+                    for (int n = 0; n < SIZE / 8; n++) q.registers[2 * n + r] = source[4 * n];
                 }
             } else {
                 stage_queries(q.memory, team, [&](int row) { return query(team_row + row); });
             }
-            float total[PRODUCTS][64] = {};
+            float total[PRODUCTS][SUMS] = {};
             Softmax softmax;
+            // A sink is a first key whose value is zero, in the range with the rows' own tokens.
+            if (SINKS && tile.end > tile.position) {
+#pragma unroll
+                for (int r = 0; r < 2; r++) {
+                    softmax.peak[r] = sinks[head(first_row + 8 * r)] * LOG2_E;
+                    softmax.weight[r] = pair == 0;
+                }
+            }
             attend(total, softmax, q, tile, token, team, keys, values);
 #pragma unroll
             for (int r = 0; r < 2; r++) {
@@ -297,8 +309,8 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1) tiles(
                 const long long first_pair = at * VALUE_SIZE / 2 + first_column / 2 + pair;
                 const float share = __fdividef(1, weight);
 #pragma unroll
-                for (int n = 0; n < 16 * PRODUCTS; n++) {
-                    const float* sums = total[n / 16] + n % 16 * 4 + 2 * r;
+                for (int n = 0; n < TEAM_COLUMNS / 8; n++) {
+                    const float* sums = total[4 * n / SUMS] + 4 * n % SUMS + 2 * r;
                     const float2 two{sums[0] * share, sums[1] * share};
                     if (tile.cut < 0) out[first_pair + 4 * n] = pack(two.x, two.y);
                     else partials[first_pair + 4 * n] = two;

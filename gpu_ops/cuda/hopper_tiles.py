@@ -26,6 +26,7 @@ class Form(NamedTuple):
 
 # By the sizes of keys and values. Each of the larger ones fills the shared memory.
 FORMS = {
+    (64, 64): Form(128, 128, 4),
     (128, 128): Form(128, 128, 2),
     (256, 256): Form(128, 80, 2),
     (512, 512): Form(64, 80, 1),
@@ -41,6 +42,7 @@ class Shape(NamedTuple):
     group: int  # the query heads that one program takes
     block_size: int
     window: int
+    sinks: bool = False
 
 
 def form_for(
@@ -63,14 +65,16 @@ def attend(
     log_sums: Tensor,
     group: int,
     window: int,
+    sinks: Tensor | None,
     programs: int,  # for each group of heads
-    spans: bool = False,  # Take the spans, not the tiles. It needs heads above 128 and no window.
+    spans: bool = False,
 ) -> None:
+    """Take the tiles, or else the spans, for which it needs wide heads and no window or sinks."""
     (blocks, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
-    shape = Shape(size, out.shape[2], heads, kv_heads, group, block_size, window)
+    shape = Shape(size, out.shape[2], heads, kv_heads, group, block_size, window, sinks is not None)
     extent = blocks * block_size, kv_heads * size, keys.stride(1)
     pools = (_tensor_map(pool.data_ptr(), *extent) for pool in (keys, values))
-    tensors = queries, out, tables, work, partials, log_sums
+    tensors = queries, out, tables, work, partials, log_sums, sinks
     numbers = queries.stride(0), tables.stride(0), int(spans)
     _kernel(queries.dtype, shape)(programs * heads // group, _THREADS, *pools, *tensors, *numbers)
 
@@ -89,6 +93,7 @@ def source(dtype: torch.dtype, shape: Shape) -> str:
         STAGES=form.stages,
         BLOCK=shape.block_size,
         WINDOW=shape.window,
+        SINKS=shape.sinks,
     )
     scale = f"#define SCALE {math.log2(math.e) / math.sqrt(shape.size)}f\n"
     return scale + stages + nvrtc.source("hopper_tiles.cu")
