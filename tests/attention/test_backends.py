@@ -65,6 +65,7 @@ FAMILIES = {
     "sinks": ((64, 8, 64) if GPU else (4, 2, 64), {"sinks": True}),
     "sinks in a window": ((64, 8, 64) if GPU else (3, 1, 64), {"sinks": True, "window": 128}),
     "256": ((24, 4, 256) if GPU else (6, 1, 256), {}),
+    "256 in a window": ((16, 8, 256) if GPU else (1, 1, 256), {"window": 160}),
     "512, strided": ((16, 2, 512) if GPU else (2, 1, 512), {"strided": True}),
     "latent": ((20, 1, 576) if GPU else (5, 1, 576), {"values": 512}),
     "latent, many heads": ((128, 1, 576) if GPU else (40, 1, 264), {"values": 512 if GPU else 256}),
@@ -78,6 +79,18 @@ def test_other_kinds_of_layer(backend, family, kv_dtype):
     attention = backend(shape, kv_dtype=kv_dtype, **features)
     chunks = MIXED if GPU else [(0, 1), (200, 1), (0, 3), (140, 5)]
     assert attention_error(attention, chunks, features.get("window", 0)) < TOLERANCE[HALF]
+
+
+@pytest.mark.skipif(not GPU, reason="too slow to interpret")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_kinds_of_layer_with_long_contexts(backend, family):
+    """These steps cut a decode's keys, cut a prompt's, fill the GPU, and share a prefix."""
+    shape, features = FAMILIES[family]
+    attention, window = backend(shape, **features), features.get("window", 0)
+    for chunks in ([(4000, 1)], [(2000, 1), (3900, 7)], [(90, 1), (1000, 1500)]):
+        assert attention_error(attention, chunks, window) < TOLERANCE[HALF]
+    sharers = [(1024 + 9 * n, 1) for n in range(36)]
+    assert attention_error(attention, sharers, window, shared_blocks=64) < TOLERANCE[HALF]
 
 
 def test_e5m2(backend):

@@ -208,7 +208,9 @@ def test_logits_match_through_cuda_graphs(folders, family):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("name", "tolerance"), [("awq", 2e-2), ("fp8-blocks", 2e-1)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("awq", 2e-2), ("fp8-blocks", 2e-1), ("nvfp4", 2e-2)]
+)
 def test_quantized_experts_match_through_cuda_graphs(folders, name, tolerance, tmp_path):
     pair = quantized_pair(folders["qwen3-moe"], tmp_path, name)
     assert median_error(*pair, PROMPTS, max_num_seqs=4) < tolerance

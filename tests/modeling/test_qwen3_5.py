@@ -136,3 +136,9 @@ def test_real_head_sizes_match_through_cuda_graphs(tmp_path, family, dtype, tole
         found = errors(model, engine, 80, prompts)
         print(f"{family}: relative error {found.median():.4f}, at worst {found.max():.4f}")
         assert found.median() < tolerance and found.mean() < 2 * tolerance
+    # A next turn resumes from a snapshot of the state.
+    prompt = PROMPTS[1] + PROMPTS[2]
+    [answer] = engine.generate([prompt], 80)
+    engine.computed.clear()
+    assert errors(model, engine, 8, [[*prompt, *answer, 5, 6]]).median() < tolerance
+    assert sum(engine.computed) < 80

@@ -17,7 +17,7 @@ from modeling.checkpoint.files import read_model_spec, read_text_config
 from tests.modeling.test_architectures import PROMPTS, worst_error
 from tests.modeling.test_quantization import FORMATS
 from tests.support import models
-from tests.support.hardware import needs_gpu
+from tests.support.hardware import needs_gpu, relative_error
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import generate_in_group
 from tests.support.logs import logged
@@ -119,3 +119,14 @@ def test_gemma_with_heads_of_256_through_cuda_graphs(tmp_path):
     for prompts in (PROMPTS, PROMPTS[2:3]):
         error, engine = worst_error(folder, prompts, 40, device="cuda", max_num_seqs=4)
         assert len(engine.runner.graphs) > 0 and error < 6e-2
+
+
+@needs_gpu
+def test_mistral_small_through_cuda_graphs(tmp_path):
+    text = models.write_model(tmp_path / "text", "mistral", head_dim=128)
+    folder = wrap(text, tmp_path / "wrapped", "mistral")
+    engine = LocalEngine(folder, device="cuda", dtype="half", max_num_batched_tokens=37)
+    assert len(engine.runner.graphs) > 0
+    for prompt, answer, got in zip(PROMPTS, *engine.logits(PROMPTS, 8), strict=True):
+        expected = models.reference_logits(text, prompt + answer)[len(prompt) - 1 : -1]
+        assert relative_error(got, expected) < 1e-2
