@@ -122,7 +122,7 @@ class TritonAttention(AttentionBackend):
         rows = self.batch.rows
         programs = triton.cdiv(rows, self.grain.tile_tokens) + self.grain.target_tiles
         if self._hopper:
-            hopper_tiles.attend(*operands, *self._partials, *layer, programs)
+            hopper_tiles.attend(operands, self._partials, layer, programs)
         else:
             tiling = tile_tiling(self._chip, self._head, layer.group, rows)
             kernels.attend_tiles(operands, self._partials, layer, programs, tiling)
@@ -132,7 +132,7 @@ class TritonAttention(AttentionBackend):
         decodes = min(rows, self.setup.max_pieces)
         if self._hopper_spans:  # Its programs go round until no span is left.
             programs = max(decodes, target)
-            hopper_tiles.attend(*operands, *self._partials, *layer, programs, spans=True)
+            hopper_tiles.attend(operands, self._partials, layer, programs, spans=True)
         else:
             tiling = span_tiling(self._chip, self._head, layer.group, rows)
             finished = self._finished if self._spans_merge else None

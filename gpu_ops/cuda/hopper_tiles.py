@@ -6,9 +6,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from gpu_ops.cuda import nvrtc
+from gpu_ops.kernels.attention.merge import Partials
+from gpu_ops.kernels.attention.paged import Layer, Operands
 
 PAGE = 16  # An item's first key must be a multiple of this.
 
@@ -55,26 +56,19 @@ def form_for(
 
 
 def attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    out: Tensor,
-    tables: Tensor,
-    work: Tensor,
-    partials: Tensor,
-    log_sums: Tensor,
-    group: int,
-    window: int,
-    sinks: Tensor | None,
+    operands: Operands,
+    partials: Partials,
+    layer: Layer,
     programs: int,  # for each group of heads
     spans: bool = False,
 ) -> None:
     """Take the tiles, or else the spans, for which it needs wide heads and no window or sinks."""
+    (queries, keys, values, out, tables, work), (group, window, sinks) = operands, layer
     (blocks, block_size, kv_heads, size), heads = keys.shape, queries.shape[1]
     shape = Shape(size, out.shape[2], heads, kv_heads, group, block_size, window, sinks is not None)
     extent = blocks * block_size, kv_heads * size, keys.stride(1)
     pools = (_tensor_map(pool.data_ptr(), *extent) for pool in (keys, values))
-    tensors = queries, out, tables, work, partials, log_sums, sinks
+    tensors = queries, out, tables, work, *partials, sinks
     numbers = queries.stride(0), tables.stride(0), int(spans)
     _kernel(queries.dtype, shape)(programs * heads // group, _THREADS, *pools, *tensors, *numbers)
 
