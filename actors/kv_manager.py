@@ -30,7 +30,7 @@ class KVManager(Actor):
 
     async def open(self, kind: str) -> Device:
         def describe() -> Device:
-            # The ingress is still reading the model's files, so this import costs no time now.
+            # The replica is still reading the model's files, so this import costs no time now.
             import_large("execution.memory.store")
             from execution.startup.devices import describe_device
 

@@ -6,17 +6,18 @@ import gc
 import time
 from array import array
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ray.exceptions import RayError
 
 from actors.base import Actor
 from actors.group_call import GroupCall
+from actors.outboxes import Outboxes
 from contracts.cache_kinds import Capacity
 from contracts.faults import Fault, FaultKind
 from contracts.monitoring import Load
-from contracts.requests import Progress, Submission
+from contracts.requests import Collected, Submission
 from contracts.settings import Settings
 from contracts.steps import StepCost
 from kv.blocks import BlockPool
@@ -38,14 +39,12 @@ class Scheduler(Actor):
         self._calls: deque[GroupCall] = deque()  # one for each of the planner's steps in flight
         self._call_cost = CallCost(settings.ranks)
         self._steps = 0
-        self._step_sizes: list[int] = []  # the tokens of each step since the ingress last asked
+        self._step_sizes: list[int] = []  # the tokens of each step since an ingress last asked
+        self._reported_preemptions = 0
         self._compiling: dict[int, asyncio.Task[None]] = {}  # by the id of the request that waits
         self._unblocking: asyncio.Task[None] | None = None
-        self._last_batch = 0
         self._work_arrived = asyncio.Event()
-        self._outbox: list[Progress] = []
-        self._delivered = 0  # entries that have left the outbox
-        self._outbox_filled = asyncio.Event()
+        self._outboxes = Outboxes()
         self._settled = asyncio.Event()
         self._resumed_at: float | None = None
         self._standby_is_warming = False
@@ -56,46 +55,71 @@ class Scheduler(Actor):
         self._planner = Planner(self._settings, pool, clock, capacity.groups)
         gc.freeze()
 
-    # For the ingress.
+    # For the ingresses.
 
     async def submit(
-        self, batch: int, submissions: list[Submission], cancellations: list[int]
+        self,
+        batch: int,
+        submissions: list[Submission],
+        cancellations: list[int],
+        ingress: str = "",
+        prefixes: Sequence[array] = (),
     ) -> None:
-        """Batches count up from 1. One that is sent again after a lost reply is ignored."""
-        if batch <= self._last_batch:
+        """An ingress's batches count up from 1. One that comes a second time is ignored.
+
+        `prefixes` are the new prompts' routing keys, which are passed on to the other ingresses.
+        """
+        if ingress in self._outboxes.dropped:
             return
-        self._last_batch = batch
+        outbox = self._outboxes[ingress]
+        if batch <= outbox.last_batch:
+            return
+        outbox.last_batch = batch
+        self._outboxes.open(outbox, (submission.id for submission in submissions), prefixes)
         for submission in submissions:
             if submission.sampling.grammar:
                 adding = asyncio.create_task(self._add_once_compiled(submission))
                 self._compiling[submission.id] = adding
             else:
                 self._planner.queues.add(submission, time.monotonic())
-        for request_id in cancellations:
+        await self._cancel(cancellations)
+
+    async def collect(self, received: int, wait: bool = True, ingress: str = "") -> Collected:
+        """Wait for progress. It is kept until a later call says that it was `received`."""
+        if ingress in self._outboxes.dropped:
+            raise ValueError(f"The ingress {ingress} has been taken for dead.")
+        outbox = self._outboxes[ingress]
+        outbox.acknowledge(received)
+        if wait:
+            await outbox.wait()
+        outbox.filled.clear()
+        sizes, self._step_sizes = self._step_sizes, []
+        preemptions = self._planner.queues.preemptions - self._reported_preemptions
+        self._reported_preemptions += preemptions
+        prefixes = list(outbox.prefixes)
+        outbox.prefixes.clear()
+        return Collected(
+            outbox.delivered + len(outbox.progress),
+            list(zip(*outbox.progress, strict=True)),
+            preemptions,
+            sizes,
+            self._outboxes.open_elsewhere(outbox),
+            prefixes,
+        )
+
+    async def drop(self, ingress: str) -> None:
+        """Cancel the requests of an ingress that has gone."""
+        await self._cancel(self._outboxes.drop(ingress))
+
+    async def _cancel(self, ids: list[int]) -> None:
+        for request_id in ids:
             if compiling := self._compiling.pop(request_id, None):
                 compiling.cancel()
-            self._send(self._planner.cancel(request_id))
+            self._outboxes.close(request_id)
+            self._outboxes.send(self._planner.cancel(request_id))
             # Each choice of a very long prompt takes milliseconds to release, so steps go between.
             await asyncio.sleep(0)
         self._work_arrived.set()
-
-    async def collect(
-        self, received: int, wait: bool = True
-    ) -> tuple[int, list[tuple[Any, ...]], int, list[int]]:
-        """Wait for progress. It is kept until a later call says that it was `received`.
-
-        It goes as a column for each field, since Ray is slow to serialize many small objects.
-        The count of preemptions comes along, and the steps' sizes, to outlive this scheduler.
-        """
-        if received > self._delivered:  # A call that the ingress gave up on may arrive late.
-            del self._outbox[: received - self._delivered]
-            self._delivered = received
-        if wait and not self._outbox:
-            self._outbox_filled.clear()
-            await self._outbox_filled.wait()
-        columns = list(zip(*self._outbox, strict=True))
-        sizes, self._step_sizes = self._step_sizes, []
-        return self._delivered + len(self._outbox), columns, self._planner.queues.preemptions, sizes
 
     async def load(self) -> Load:
         queues = self._planner.queues
@@ -124,13 +148,13 @@ class Scheduler(Actor):
     async def judge(self, fault: FaultKind, backend: BackendStatus) -> Verdict:
         await self.halt()
         verdict, ended = self._planner.judge(fault, time.monotonic(), backend)
-        self._send(ended)
+        self._outboxes.send(ended)
         return verdict
 
     async def resume(self, epoch: int, workers: list[Any], kv_intact: bool) -> None:
         """Go on with a new group."""
         await self.halt()
-        self._send(self._planner.resume(epoch, kv_intact))
+        self._outboxes.send(self._planner.resume(epoch, kv_intact))
         self._workers, self._resumed_at = workers, None
         self._standby_is_warming = self._settings.standby  # until the supervisor says otherwise
         self._settled.clear()
@@ -192,7 +216,7 @@ class Scheduler(Actor):
                 plan = self._calls.popleft().plan
                 self._step_sizes += [len(plan.tokens)] * plan.steps
                 self._steps += plan.steps
-                self._send(self._planner.commit(outcome))
+                self._outboxes.send(self._planner.commit(outcome))
                 self._note_progress()
             else:
                 self._note_progress()
@@ -220,11 +244,6 @@ class Scheduler(Actor):
         predicted = self._planner.in_flight[0].seconds * self._settings.pipeline_parallel_size
         grace = self._settings.standby_grace if self._standby_is_warming else 0.0
         return self._planner.clock.deadline(predicted, self._planner.policy.misses) + grace
-
-    def _send(self, progress: list[Progress]) -> None:
-        if progress:
-            self._outbox += progress
-            self._outbox_filled.set()
 
 
 def _ids_by_grammar(submissions: Iterable[Submission]) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""Starts and watches everything below the ingress, and rebuilds whatever fails.
+"""Starts and watches everything below the engine's replica, and rebuilds whatever fails.
 
 `RecoveryStateMachine` decides what to do next. This actor does it, and reports how that ended.
 """

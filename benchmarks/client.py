@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -63,6 +64,13 @@ class Client:
         return answer
 
     async def status(self):
+        """The ingress that takes the connection may have just been killed, so this asks again."""
+        for _ in range(2):
+            with suppress(aiohttp.ClientConnectionError):
+                return await self._status()
+        return await self._status()
+
+    async def _status(self):
         async with self.http.get("/status") as response:
             return await response.json()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Role = Literal["ingress", "supervisor", "scheduler", "kv_manager", "worker", "standby"]
+Role = Literal["ingress", "engine", "supervisor", "scheduler", "kv_manager", "worker", "standby"]
 # A swap replaces the workers. A rebuild replaces the KV managers too, and so loads the weights.
 Phase = Literal["starting", "serving", "swapping", "rebuilding", "failed"]
 

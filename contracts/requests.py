@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # "fault": the request brought workers down while it ran alone.
 # "stuck": its grammar ran into one of llguidance's limits, or its constraints left no token.
@@ -112,3 +112,15 @@ class Progress(NamedTuple):
     finish: Finish | None
     score: Score | None
     prompt_report: PromptReport | None  # at position 0
+
+
+class Collected(NamedTuple):
+    """The scheduler's reply to an ingress's long poll."""
+
+    received: int  # how many entries of progress the ingress has had, with these
+    columns: list[tuple[Any, ...]]  # of `Progress`: Ray is slow to serialize many small objects
+    # These two go to whichever ingress asks first, whose metrics then outlive the scheduler.
+    preemptions: int
+    step_sizes: list[int]
+    open_elsewhere: int  # requests of other ingresses
+    prefixes: list[array]  # the routing keys of their latest prompts

@@ -197,6 +197,8 @@ class Settings(BaseModel):
     """GPUs that share each layer. Any count up to the number of attention heads."""
     pipeline_parallel_size: Size = 1
     """Stages that the layers are dealt out to."""
+    data_parallel_size: Size = 1
+    """Engines, each with GPUs of its own and a whole copy of the model."""
     enable_expert_parallel: bool = False
     """Tensor-parallel GPUs take whole experts each, rather than some columns of every expert."""
     disable_custom_all_reduce: bool = False
@@ -243,6 +245,9 @@ class Settings(BaseModel):
     max_queued_requests: Annotated[int, Field(ge=0)] = 4096
     """Requests that may wait beyond `max_num_seqs`. More get a 429."""
 
+    api_server_count: Size | None = None
+    """Ingress processes. Default: one for every four cores, up to four and two more for each
+    further engine. With `seed`, or behind Serve's proxy, one."""
     api_key: Annotated[
         list[Annotated[SecretStr, Field(min_length=1), BeforeValidator(_stripped)]],
         BeforeValidator(_listed),
@@ -315,6 +320,15 @@ class Settings(BaseModel):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def names(self) -> list[str]:
+        """Those that requests may use for the model."""
+        return self.served_model_name or [self.model]
+
+    @property
+    def logs_each_request(self) -> bool:
+        return self.uvicorn_log_level in ("trace", "debug", "info")
+
+    @property
     def max_new_tokens(self) -> int | None:
         return self.override_generation_config.get("max_new_tokens")
 
@@ -335,7 +349,9 @@ class Settings(BaseModel):
     @property
     def heartbeat_timeout(self) -> float:
         """How late the heartbeat of an actor other than a worker may be."""
-        return max(5.0, 2 * self.step_floor)
+        if self.step_timeout:
+            return max(5.0, 2 * self.step_timeout)
+        return 5.0 if self.device == "cuda" else 8.0
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:

@@ -2,7 +2,6 @@
 
 # They steer vLLM's internals or its logging. True marks those that take a value.
 WITHOUT_EFFECT = {
-    "api_server_count": True,
     "async_scheduling": False,
     "compilation_config": True,
     "disable_async_output_proc": False,
@@ -42,7 +41,7 @@ _REFUSED = {
     "media": "Stillup serves text only",
     "rope": "Put it in --hf-overrides, under rope_scaling or rope_theta",
     "ssl": "Stillup has no TLS. Put a reverse proxy in front of it",
-    "data": "For data parallelism, set num_replicas in a Serve config",
+    "data": "Give --data-parallel-size alone: Ray places the engines",
     "offload": "Stillup keeps all weights on the device. Use more GPUs, or quantize",
 }
 
@@ -52,6 +51,7 @@ _ALTERNATIVES = {
     "port": "In a Serve config, it goes under http_options",
     "config": "In a Serve config, write the file's settings under args",
     "device_ids": "Set CUDA_VISIBLE_DEVICES",
+    "num_replicas": "Set data_parallel_size, or put it under deployments in a Serve config",
     "nnodes": "Start Ray on each node, and give --ray-address",
     "shutdown_timeout": "Set --drain-timeout",
     "tokenizer_revision": "Download that tokenizer, and give its folder as --tokenizer",
@@ -67,7 +67,7 @@ _OTHER_FLAGS = """
     cpu_distributed_timeout_seconds cpu_offload_gb cpu_offload_params cuda_graph_sizes
     cudagraph_capture_sizes cudagraph_metrics data_parallel_address data_parallel_backend
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
-    data_parallel_rank data_parallel_rpc_port data_parallel_size data_parallel_size_local
+    data_parallel_rank data_parallel_rpc_port data_parallel_size_local
     data_parallel_start_rank data_parallel_supervisor_port dbo_decode_token_threshold
     dbo_prefill_token_threshold dcp_comm_backend dcp_kv_cache_interleave_size
     decode_context_parallel_size default_mm_loras device_ids diffusion_config

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 def build_app(args: Mapping[str, Any]) -> "Application":
     """The Serve application for some settings: `import_path: serve_app:build_app`."""
     # Late, because the command line has to configure Ray before anything imports it.
-    from contracts.settings import parse_settings
-    from serve_app.ingress import deployment
+    from contracts.model_list import has_model_list, parse_models
+    from serve_app.application import application
 
-    return deployment(parse_settings(args))
+    return application(parse_models(args), has_model_list(args))

@@ -1,12 +1,20 @@
-"""Prometheus metrics under vLLM's names. The ingress keeps them, so no fault below resets them."""
+"""Prometheus metrics under vLLM's names.
 
-from collections.abc import Iterable
+Each ingress counts the requests that it sends to an engine. The engine's replica adds up those
+counts for a scrape, so no fault resets a counter but the loss of that replica.
+"""
+
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from contracts.monitoring import Incident
+from actors.supervision.view import View
+from contracts.monitoring import Incident, Load, Role
 from contracts.requests import PromptReport
 from contracts.settings import Settings
 
@@ -24,22 +32,51 @@ class ChoiceSeconds(NamedTuple):
     decoding: float
 
 
-class Metrics:
-    """One replica's. Its `engine` label tells them from those of the others."""
+@dataclass(slots=True)
+class Totals:
+    """One ingress's, over all engines."""
+
+    prompt: int = 0
+    generated: int = 0
+    preemptions: int = 0
+
+
+class _Labelled:
+    """Metrics of one engine, whose label `engine` tells them from those of the others."""
 
     def __init__(self, model: str, replica: str) -> None:
         self._registry, self._labels = CollectorRegistry(), (model, replica)
-        self.tokens = {"prompt": 0, "generated": 0}
-        self._counted: dict[tuple[str, str], bool] = {}  # incidents, and whether their pause is
 
-        self._running = self._gauge("vllm:num_requests_running", "Requests being computed.")
-        self._waiting = self._gauge("vllm:num_requests_waiting", "Requests in the queue.")
-        self._usage = self._gauge("vllm:kv_cache_usage_perc", "The share of KV held, 0 to 1.")
+    def collect(self) -> list[Metric]:
+        return _added([self._registry.collect()])
+
+    def _family(self, kind: type, name: str, text: str, *labels: str, **options: Any) -> Any:
+        return kind(name, text, (*_LABELS, *labels), registry=self._registry, **options)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return self._family(Gauge, name, text).labels(*self._labels)
+
+    def _counter(self, name: str, text: str) -> Counter:
+        return self._family(Counter, name, text).labels(*self._labels)
+
+    def _histogram(self, name: str, text: str, buckets: list[Any]) -> Histogram:
+        return self._family(Histogram, name, text, buckets=buckets).labels(*self._labels)
+
+    def _seconds(self, name: str, text: str) -> Histogram:
+        return self._histogram(f"{name}_seconds", text, _SECONDS)
+
+
+class RequestMetrics(_Labelled):
+    """What one ingress counts of its requests on one engine."""
+
+    def __init__(self, model: str, replica: str, totals: Totals) -> None:
+        super().__init__(model, replica)
+        self._totals = totals
         self._prompt = self._counter("vllm:prompt_tokens", "Prompt tokens, cached ones too.")
         self._generated = self._counter("vllm:generation_tokens", "Tokens generated.")
         self._queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
-        self.preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their KV.")
+        self._preemptions = self._counter("vllm:num_preemptions", "Requests that gave up their KV.")
         finishes = self._family(Counter, "vllm:request_success", "Ended.", "finished_reason")
         self._finishes = {reason: finishes.labels(*self._labels, reason) for reason in _FINISHES}
         self._first = self._seconds("vllm:time_to_first_token", "Until the first token.")
@@ -70,16 +107,9 @@ class Metrics:
         self._step_tokens = self._histogram(
             "vllm:iteration_tokens_total", "Tokens computed in each step.", _STEP_TOKENS
         )
-        config = ("block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching")
-        self._config = self._family(Gauge, "vllm:cache_config_info", "The KV pool.", *config)
-
-        self._healthy = self._gauge("stillup:healthy", "1 while /health is 200.")
-        self._standby = self._gauge("stillup:standby_ready", "1 while a standby group is warm.")
-        self._faults = self._counter("stillup:faults", "Incidents of any kind.")
-        self._pauses = self._seconds("stillup:pause", "How long an incident held up the streams.")
 
     def opened(self, prompt_tokens: int, prompt_report: PromptReport, seconds: float) -> None:
-        self.tokens["prompt"] += prompt_tokens
+        self._totals.prompt += prompt_tokens
         self._prompt.inc(prompt_tokens)
         self._queries.inc(prompt_tokens)
         self._hits.inc(prompt_report.cached_tokens)
@@ -91,10 +121,12 @@ class Metrics:
         self._prefill.observe(max(0.0, seconds - prompt_report.queued_seconds))
 
     def generated(self, tokens: int) -> None:
-        self.tokens["generated"] += tokens
+        self._totals.generated += tokens
         self._generated.inc(tokens)
 
-    def stepped(self, sizes: list[int]) -> None:
+    def stepped(self, sizes: list[int], preemptions: int) -> None:
+        self._totals.preemptions += preemptions
+        self._preemptions.inc(preemptions)
         for tokens in sizes:
             self._step_tokens.observe(tokens)
 
@@ -116,6 +148,32 @@ class Metrics:
         self._choices.observe(n)
         self._longest.observe(longest_answer)
 
+
+class EngineMetrics(_Labelled):
+    """What an engine's replica keeps: its incidents, and the last counts of every ingress."""
+
+    def __init__(self, model: str, replica: str) -> None:
+        super().__init__(model, replica)
+        self._faults = self._counter("stillup:faults", "Incidents within the engine.")
+        self._pauses = self._seconds("stillup:pause", "How long an incident held up the streams.")
+        self._counted: dict[tuple[str, str], bool] = {}  # incidents, and whether their pause is
+        self._lock = threading.Lock()
+        self._by_ingress: dict[str, list[Metric]] = {}
+        self._retired: set[str] = set()
+        self._of_retired: list[Metric] = []
+
+    def with_counts_of(self, by_ingress: Mapping[str, list[Metric]]) -> list[Metric]:
+        """All its counters. An ingress that is missing counts as it did in the last scrape."""
+        with self._lock:
+            for ingress in by_ingress.keys() - self._retired:
+                self._by_ingress[ingress] = by_ingress[ingress]
+            return _added([self._of_retired, *self._by_ingress.values(), self.collect()])
+
+    def retire(self, ingress: str) -> None:
+        with self._lock:
+            self._retired.add(ingress)
+            self._of_retired = _added([self._of_retired, self._by_ingress.pop(ingress, [])])
+
     def note_incidents(self, incidents: list[Incident]) -> None:
         """Count what is new among the recent ones."""
         before, self._counted = self._counted, {}
@@ -126,46 +184,81 @@ class Metrics:
                 self._pauses.observe(incident.pause_ms / 1000)
             self._counted[key] = incident.pause_ms is not None
 
-    def families(self, status: dict[str, Any], healthy: bool, settings: Settings) -> list[Metric]:
-        kv = status["kv"]
-        self._running.set(status["requests"]["running"])
-        self._waiting.set(status["requests"]["waiting"])
-        self._usage.set(kv["used_blocks"] / kv["total_blocks"])
-        self._healthy.set(healthy)
-        self._standby.set(any(actor["role"] == "standby" for actor in status["actors"]))
-        pool = settings.block_size, kv["total_blocks"], settings.kv_cache_dtype
-        self._config.labels(*self._labels, *pool, settings.enable_prefix_caching).set(1)
-        return list(self._registry.collect())
 
-    def _family(self, kind: type, name: str, text: str, *labels: str, **options: Any) -> Any:
-        return kind(name, text, (*_LABELS, *labels), registry=self._registry, **options)
+class _EngineGauges(_Labelled):
+    def show(self, settings: Settings, view: View, load: Load, is_healthy: bool) -> None:
+        assert view.capacity
+        blocks = view.capacity.blocks
+        usage = load.used_blocks / blocks
+        has_standby = any(actor.role == "standby" for actor in view.actors)
+        for name, text, value in (
+            ("vllm:num_requests_running", "Requests being computed.", load.running),
+            ("vllm:num_requests_waiting", "Requests in the queue.", load.waiting),
+            ("vllm:kv_cache_usage_perc", "The share of KV held, 0 to 1.", usage),
+            ("stillup:healthy", "1 while the engine can make progress.", is_healthy),
+            ("stillup:standby_ready", "1 while a standby group is warm.", has_standby),
+        ):
+            self._gauge(name, text).set(value)
+        names = ("block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching")
+        pool = settings.block_size, blocks, settings.kv_cache_dtype, settings.enable_prefix_caching
+        config = self._family(Gauge, "vllm:cache_config_info", "The KV pool.", *names)
+        config.labels(*self._labels, *pool).set(1)
 
-    def _gauge(self, name: str, text: str) -> Gauge:
-        return self._family(Gauge, name, text).labels(*self._labels)
 
-    def _counter(self, name: str, text: str) -> Counter:
-        return self._family(Counter, name, text).labels(*self._labels)
+def engine_gauges(
+    replica: str, settings: Settings, view: View, load: Load, is_healthy: bool
+) -> list[Metric]:
+    gauges = _EngineGauges(settings.names[0], replica)
+    gauges.show(settings, view, load, is_healthy)
+    return gauges.collect()
 
-    def _histogram(self, name: str, text: str, buckets: list[Any]) -> Histogram:
-        return self._family(Histogram, name, text, buckets=buckets).labels(*self._labels)
 
-    def _seconds(self, name: str, text: str) -> Histogram:
-        return self._histogram(f"{name}_seconds", text, _SECONDS)
+def fleet_metrics(
+    engines: Mapping[str, int], unavailable: Collection[str], losses: Mapping[Role, int]
+) -> list[Metric]:
+    """`engines` has the number of healthy ones for each model."""
+    by_model = ["model_name"]
+    healthy = GaugeMetricFamily("stillup:engines", "Engines that are healthy.", labels=by_model)
+    available = GaugeMetricFamily(
+        "stillup:model_available", "1 with a healthy engine, or scaled to zero.", labels=by_model
+    )
+    for model, count in engines.items():
+        healthy.add_metric([model], count)
+        available.add_metric([model], model not in unavailable)
+    lost = CounterMetricFamily("stillup:replicas_lost", "Dead or frozen ones.", labels=["role"])
+    roles: tuple[Role, ...] = "engine", "ingress"
+    for role in roles:
+        lost.add_metric([role], losses.get(role, 0))
+    return [healthy, available, lost]
+
+
+def _added(collections: Iterable[Iterable[Metric]]) -> list[Metric]:
+    """One family of each name, in which samples with the same name and labels are summed."""
+    families: dict[str, Metric] = {}
+    places: dict[tuple[Any, ...], int] = {}
+    for collection in collections:
+        for family in collection:
+            empty = Metric(family.name, family.documentation, family.type)
+            samples = families.setdefault(family.name, empty).samples
+            for sample in family.samples:
+                if sample.name.endswith("_created"):
+                    continue
+                place = places.setdefault((sample.name, *sample.labels.values()), len(samples))
+                if place == len(samples):
+                    samples.append(sample)
+                else:
+                    samples[place] = sample._replace(value=samples[place].value + sample.value)
+    return list(families.values())
 
 
 class Scrape(Collector):
-    """Several replicas' metrics as one page."""
+    """Several engines' metrics as one page."""
 
-    def __init__(self, replicas: Iterable[list[Metric]]) -> None:
-        self._merged: dict[str, Metric] = {}
-        for families in replicas:
-            for family in families:
-                empty = Metric(family.name, family.documentation, family.type)
-                samples = self._merged.setdefault(family.name, empty).samples
-                samples += (s for s in family.samples if not s.name.endswith("_created"))
+    def __init__(self, collections: Iterable[list[Metric]]) -> None:
+        self._families = _added(collections)
 
     def collect(self) -> Iterable[Metric]:
-        return self._merged.values()
+        return self._families
 
     def text(self) -> bytes:
         return generate_latest(self)

@@ -14,6 +14,8 @@ from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serve_app.deployment_names import is_engine
+
 # "idle" is an application that has been scaled to zero replicas, which a request will wake.
 Replicas = Literal["absent", "loading", "idle", "running"]
 
@@ -47,7 +49,7 @@ class RefuseWhileLoading:
             await self._app(scope, receive, send)
             return
         if not self._started and await self._replicas() in ("absent", "loading"):
-            await _loading_response()(scope, receive, send)
+            await loading_response()(scope, receive, send)
             return
         self._started = True
         if scope["method"] == "GET" and scope["path"].endswith("/health"):
@@ -61,7 +63,7 @@ class RefuseWhileLoading:
         while not await _done_within(forwarded, _RECHECK_SECONDS):
             if await self._replicas() == "loading":
                 # Once this is sent, `receive` reports a disconnect, which ends the forwarded one.
-                await _loading_response()(scope, receive, send)
+                await loading_response()(scope, receive, send)
                 await forwarded
                 return
         while not response.empty():
@@ -116,13 +118,12 @@ class AdmitInBatches:
 
 
 def replicas_in(status: ServeStatus) -> Replicas:
-    """The best that any application can offer."""
-    states = {
-        state
-        for application in status.applications.values()
-        for deployment in application.deployments.values()
-        for state in deployment.replica_states
-    }
+    """The best that any application can offer. An ingress without an engine offers nothing."""
+    states: set[str] = set()
+    for application in status.applications.values():
+        deployments = application.deployments
+        for name in list(filter(is_engine, deployments)) or deployments:
+            states.update(deployments[name].replica_states)
     if "RUNNING" in states:
         return "running"
     if "STARTING" in states:
@@ -140,7 +141,7 @@ async def _discard(message: Message) -> None:
     """Only the arrival of a probe's answer matters."""
 
 
-def _loading_response() -> JSONResponse:
+def loading_response() -> JSONResponse:
     # The routes' own error_response would bring the tokenizer's libraries into the proxy.
     message = "No replica has loaded the model yet."
     error = {"message": message, "type": "server_error", "param": None, "code": "model_loading"}

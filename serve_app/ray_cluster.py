@@ -12,7 +12,7 @@ from contracts.errors import StartupError
 
 _FORWARDED = ("NCCL_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_")
 _RAY_HOME = Path(__file__).absolute().with_name("ray_home")
-_SERVE_ACTORS = 3  # the controller, the proxy and the replica
+_SERVE_ACTORS = 1  # the controller
 GC_THRESHOLD = 5000  # at Python's 700, collections take a twelfth of a busy event loop
 
 # Events reach Serve's proxy over gRPC, for half the work of a Ray generator.
@@ -58,7 +58,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 @contextmanager
 def connected(address: str | None, actors: int) -> Iterator[None]:
-    """Ray must not have been imported yet. `actors` is how many the engine starts."""
+    """Ray must not have been imported yet. `actors` is how many the application has."""
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     # Each line of Stillup's names its process, so Ray's coloured prefix would only repeat that.
     os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")

@@ -37,6 +37,13 @@ async def fence(target: Process, dump_stacks: bool = False) -> ProcessState:
     return state
 
 
+def is_stopped(target: Process) -> bool:
+    """Whether a signal has stopped it, which tells a frozen process from a slow one."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(target.pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
 def start_ticks(pid: int) -> int:
     """When it started, in ticks since boot. psutil's start time moves when the clock is set."""
     return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])

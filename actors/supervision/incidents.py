@@ -9,7 +9,16 @@ from actors.base import log
 from contracts.faults import Fault
 from contracts.monitoring import Incident
 
-_MAX_INCIDENTS = 200
+MAX_INCIDENTS = 200
+
+
+def timestamp(seconds_ago: float = 0.0) -> str:
+    when = datetime.fromtimestamp(time.time() - seconds_ago, UTC)
+    return when.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def age(incident: Incident) -> float:
+    return (datetime.now(UTC) - datetime.fromisoformat(incident.time)).total_seconds()
 
 
 class IncidentLog:
@@ -19,19 +28,17 @@ class IncidentLog:
         self._paused_since: dict[int, float] = {}
         for incident in self.incidents:
             if incident.pause_ms is None:
-                age = datetime.now(UTC) - datetime.fromisoformat(incident.time)
-                self._paused_since[id(incident)] = time.monotonic() - age.total_seconds()
+                self._paused_since[id(incident)] = time.monotonic() - age(incident)
 
     def record(self, fault: Fault, action: str, pauses: bool = True) -> Incident:
-        when = datetime.fromtimestamp(time.time() - fault.unnoticed, UTC)
-        stamp = when.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        stamp = timestamp(fault.unnoticed)
         incident = Incident(stamp, fault.cause, action, pause_ms=None if pauses else 0)
         if pauses:
             self._paused_since[id(incident)] = time.monotonic() - fault.unnoticed
-        for forgotten in self.incidents[: 1 - _MAX_INCIDENTS]:
+        for forgotten in self.incidents[: 1 - MAX_INCIDENTS]:
             self._paused_since.pop(id(forgotten), None)
         # This makes a new list, since views that have been published hold the old one.
-        self.incidents = [*self.incidents, incident][-_MAX_INCIDENTS:]
+        self.incidents = [*self.incidents, incident][-MAX_INCIDENTS:]
         detail = textwrap.indent(fault.detail.strip(), "    ")
         log.error(f"Incident: {fault.cause}; {action}.\n{detail}".rstrip())
         return incident

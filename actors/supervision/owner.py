@@ -1,4 +1,4 @@
-"""The root of the ownership tree. It lives in the ingress, and replaces a lost supervisor."""
+"""The root of the ownership tree. It lives in the engine's replica, and replaces supervisors."""
 
 import asyncio
 import contextlib

@@ -14,7 +14,7 @@ WeightChecksums = dict[tuple[Shard, str], int]
 
 @dataclass(frozen=True)
 class View:
-    """The ingress keeps the latest, and hands it to the next supervisor if this one is lost."""
+    """The owner keeps the latest, and hands it to the next supervisor if this one is lost."""
 
     version: int = 0
     phase: Phase = "starting"

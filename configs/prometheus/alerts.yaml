@@ -3,10 +3,23 @@ groups:
   - name: stillup
     rules:
       - alert: StillupDown
-        expr: absent(stillup:healthy)
+        expr: absent(stillup:model_available)
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "No Stillup replica answers scrapes."}
+        annotations: {summary: "No Stillup ingress answers scrapes."}
+      - alert: StillupModelIsUnavailable
+        expr: stillup:model_available == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.model_name }} has no healthy engine. /status has the reason."}
+      - alert: StillupLostAnEngine
+        expr: increase(stillup:replicas_lost_total{role="engine"}[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "An engine's replica died or froze, and its weights were loaded again."}
+      - alert: StillupLostAnIngress
+        expr: increase(stillup:replicas_lost_total{role="ingress"}[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "An ingress died or froze, and its connections ended."}
       - alert: StillupUnhealthy
         expr: stillup:healthy == 0
         for: 2m

@@ -1,8 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -15,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from contracts.errors import RequestError
+from contracts.settings import Settings
 from serve_app.api.body_reader import BodyReader
 from serve_app.api.gate import Gate
 from serve_app.api.http_output import (
@@ -24,7 +23,7 @@ from serve_app.api.http_output import (
     respond,
 )
 from serve_app.api.messages.routes import add_messages_routes
-from serve_app.api.neutral.service import Service
+from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.openai.bodies import (
     ChatBody,
     CompletionBody,
@@ -36,24 +35,21 @@ from serve_app.api.openai.bodies import (
 from serve_app.api.openai.replies import ChatReply, CompletionReply
 from serve_app.api.responses.routes import add_responses_routes
 from serve_app.api.responses.store import ResponseStore
-from serve_app.metrics import Scrape
+from serve_app.monitor import Monitor
 
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; "
 _PAGE_POLICY += "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 
 
 def build_routes(
-    service: Service, scrape: Callable[[], Awaitable[Scrape]], store: ResponseStore
+    settings: Settings, service: Dispatcher, monitor: Monitor, store: ResponseStore
 ) -> FastAPI:
-    engine, settings = service.engine, service.engine.settings
     app = FastAPI(title="Stillup", openapi_url=None)
     app.add_middleware(Gate, settings=settings)
     everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
     everything["expose_headers"] = [UNENFORCED_HEADER]
     app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, **everything)  # type: ignore[arg-type]
     page = resources.files(__package__).joinpath("status.html").read_bytes()
-    card = {"object": "model", "created": int(time.time()), "owned_by": "stillup"}
-    card |= {"root": settings.model, "max_model_len": engine.context}
     bodies = BodyReader(int(settings.max_body_mib * 2**20))
 
     @app.post("/v1/completions")
@@ -75,43 +71,45 @@ def build_routes(
     async def tokenize(request: Request) -> Response:
         async with bodies.read(request, validated_for_tokenizing) as body:
             prompt = body.prompt if isinstance(body, TokenizeText) else body
-            tokens = await service.tokenize(prompt, body.add_special_tokens)
+            model = await service.for_model(body.model)
+            tokens = await model.tokenize(prompt, body.add_special_tokens)
         reply: dict[str, Any] = {"tokens": tokens, "count": len(tokens)}
         if body.return_token_strs:
-            name_of = service.text.codec.id_to_token
+            name_of = model.text.codec.id_to_token
             reply["token_strs"] = await asyncio.to_thread(lambda: [name_of(t) for t in tokens])
-        return json_response(reply | {"max_model_len": engine.context})
+        return json_response(reply | {"max_model_len": model.engine.context})
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         async with bodies.read(request, partial(validated, DetokenizeBody)) as body:
-            return json_response({"prompt": await service.prompts.decode(body.tokens, "tokens")})
+            model = await service.for_model(body.model)
+            return json_response({"prompt": await model.prompts.decode(body.tokens, "tokens")})
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return json_response(service.text.describe())
+    async def tokenizer_info(model: str | None = None) -> Response:
+        return json_response((await service.for_model(model)).text.describe())
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [{"id": n} | card for n in engine.names]})
+        return json_response({"object": "list", "data": monitor.cards()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response({"id": service.model_name(name)} | card)
+        return json_response(monitor.card(name))
 
     @app.get("/health")
     async def health() -> Response:
-        if reason := engine.unavailable_reason():
+        if reason := monitor.unavailable_reason():
             raise RequestError(reason, 503)
-        return json_response({"state": engine.state})
+        return json_response({"state": monitor.state})
 
     @app.get("/status")
     async def status() -> Response:
-        return json_response(await engine.status())
+        return json_response(await monitor.status())
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response((await scrape()).text(), media_type=CONTENT_TYPE_LATEST)
+        return Response((await monitor.scrape()).text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/")
     async def status_page() -> Response:

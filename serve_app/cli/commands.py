@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from contracts.errors import StartupError
 from contracts.logs import configure_logging
+from contracts.model_list import parse_models
 from contracts.settings import key_from_environment, parse_settings
 from serve_app.cli.flags import Parser, given_settings, size
 
@@ -55,8 +56,9 @@ def _serve(words: Sequence[str]) -> None:
 
     flags = engine_parser("serve", "Serve a model with OpenAI's interface.").read(words)
     configure_logging("Command", sys.stdout)
-    settings = parse_settings(given_settings(flags))
-    serve_until_stopped(settings, flags.host, flags.port, flags.ray_address)
+    serve_until_stopped(
+        parse_models(given_settings(flags)), flags.host, flags.port, flags.ray_address
+    )
 
 
 def _plan(words: Sequence[str]) -> None:
@@ -72,6 +74,8 @@ def _plan(words: Sequence[str]) -> None:
     )
     parser.add_argument("--yaml", action="store_true", help="Print the equivalent Serve config.")
     flags = parser.read(words)
+    if flags.models is not None:
+        raise StartupError("Plan one model at a time: name it in place of the list of models.")
     values = given_settings(flags)
     if flags.gpus and not (values["tensor_parallel_size"] or values["pipeline_parallel_size"]):
         values |= plan_command.parallelism_for(plan_command.imagined_gpus(flags.gpus))

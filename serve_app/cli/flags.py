@@ -17,6 +17,8 @@ _SHORT = {
     "enable_expert_parallel": ["-ep"],
     "tensor_parallel_size": ["-tp"],
     "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "api_server_count": ["-asc"],
     "quantization": ["-q"],
     "compilation_config": ["-O", "-cc"],
 }
@@ -35,6 +37,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
         self.add_argument(
             "--config", metavar="FILE", help="YAML with flags. The command line wins."
+        )
+        self.add_argument(
+            "--models",
+            type=json_list,
+            metavar="JSON",
+            help="Several models, each a name or its own settings. Usually a list in --config.",
         )
         for name, field in Settings.model_fields.items():
             text = " ".join((field.description or "").split())
@@ -79,11 +87,17 @@ def size(word: str) -> int:
     return TypeAdapter(Size).validate_python(word)
 
 
+def json_list(word: str) -> list[Any]:
+    return TypeAdapter(list[Any]).validate_json(word)
+
+
 def given_settings(flags: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(flags, name) for name in (*Settings.model_fields, *WITHOUT_EFFECT)}
     if values["model"] and flags.named_model:
         raise StartupError(f"Two models are named: {flags.named_model} and {values['model']}.")
     values["model"] = values["model"] or flags.named_model
+    if flags.models is not None:
+        return values | {"models": flags.models}
     if not values["model"]:
         raise StartupError("Name a model: a Hugging Face name, or a folder.")
     return values
@@ -122,12 +136,12 @@ def _config_words(path: Path) -> Iterator[str]:
         written = as_written.get(name, value)
         if setting_name(name) == "config":
             raise StartupError(f"{path} names another config file. Put all the flags in one.")
-        if isinstance(value, list):
+        if isinstance(value, dict) or setting_name(name) == "models":
+            yield f"--{name}={orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode()}"
+        elif isinstance(value, list):
             if len(value) > 1 and setting_name(name) in Settings.model_fields.keys() - _LISTS:
                 raise StartupError(f"In {path}, {name} takes one value, not a list.")
             yield from [f"--{name}", *map(str, written)] if value else []
-        elif isinstance(value, dict):
-            yield f"--{name}={orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode()}"
         elif value is not None:
             yield f"--{name}={value if _is_switch(name) else written}"
 

@@ -17,23 +17,35 @@ from contracts.errors import StartupError
 from contracts.logs import without_colour
 from contracts.settings import Settings
 from modeling.checkpoint.files import model_folder, read_quantization
+from serve_app.deployment_names import INGRESS
+from serve_app.front_door.shared_socket import BACKLOG, share
 from serve_app.ray_cluster import SERVE_ON_SHARED_CLUSTER, connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CORES_FOR_AN_INGRESS = 4
 
 log = logging.getLogger("stillup")
 
 
-def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: str | None) -> None:
-    name = settings.served_model_name[0] if settings.served_model_name else settings.model
+def serve_until_stopped(
+    models: list[Settings], host: str, port: int, ray_address: str | None
+) -> None:
+    socket_source = None
     if not ray_address:
-        _require_free_port(host, port)
-        read_quantization(settings)  # refuses an unsupported architecture too
-        _download(settings)
+        _listen(host, port).close()
+        for model in models:
+            read_quantization(model)  # refuses an unsupported architecture too
+        for model in models:
+            _download(model)
+        socket_source = share(_listen(host, port))
+        count = ingress_count(models, len(os.sched_getaffinity(0)))
+        models = [model.model_copy(update={"api_server_count": count}) for model in models]
+    first, name = models[0], ", ".join(model.names[0] for model in models)
     log.info(f"Starting {name}.")
     _on_stop_signals(signal.default_int_handler)
-    actors = 2 + settings.ranks * (2 + settings.standby)  # with the supervisor and the scheduler
-    with connected(ray_address, actors):
+    # An engine has its replica, a supervisor and a scheduler too.
+    actors = sum(m.data_parallel_size * (3 + m.ranks * (2 + m.standby)) for m in models)
+    with connected(ray_address, actors + (first.api_server_count or 1)):
         from ray import serve
 
         _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
@@ -41,17 +53,27 @@ def serve_until_stopped(settings: Settings, host: str, port: int, ray_address: s
         _start_serve(application, host, port, shared=bool(ray_address))
         try:
             with _until_signalled(application):
-                _deploy(_with_absolute_paths(settings), application)
-                key_variable = _key_variable(settings, application, shared=bool(ray_address))
+                _deploy(list(map(_with_absolute_paths, models)), application, socket_source)
+                key_variable = _key_variable(first, application, shared=bool(ray_address))
                 log.info(greeting(name, host, port, key_variable))
                 threading.Event().wait()
             log.info("Stopping once the open requests finish. Signal again to stop now.")
-            serve.get_app_handle(application).drain.remote().result()
+            serve.get_app_handle(application).broadcast("drain").results(return_exceptions=True)
             serve.delete(application)
         except BaseException:
             if ray_address:
                 serve.delete(application, _blocking=False)
             raise
+
+
+def ingress_count(models: list[Settings], cores: int) -> int:
+    """With a seed it is one, since which ingress takes a connection is left to chance."""
+    if given := models[0].api_server_count:
+        return given
+    if any(model.seed is not None for model in models):
+        return 1
+    engines = sum(model.data_parallel_size for model in models)
+    return max(1, min(cores // _CORES_FOR_AN_INGRESS, 2 + 2 * engines))
 
 
 def _download(settings: Settings) -> None:
@@ -76,7 +98,8 @@ def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
     options = {"runtime_env": {"env_vars": SERVE_ON_SHARED_CLUSTER}} if shared else None
     try:
         address = {"host": host, "port": port}
-        serve.start("HeadOnly", address, logging_config=silent, controller_options=options)
+        proxy = "HeadOnly" if shared else "Disabled"
+        serve.start(proxy, address, logging_config=silent, controller_options=options)
     except Exception as error:
         raise StartupError(f"Ray Serve didn't start: {error}") from None
     client: Any = _get_global_client()
@@ -93,37 +116,44 @@ def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
 
 @contextmanager
 def _until_signalled(application: str) -> Iterator[None]:
-    """A signal ends the block. It raises `KeyboardInterrupt` if there is no replica to drain."""
+    """A signal ends the block. It raises `KeyboardInterrupt` if no engine has served yet."""
     try:
         yield
     except KeyboardInterrupt:
-        # Ask, because requests arrive up to a second before `serve.run` returns.
-        if not any("RUNNING" in entry.replica_states for entry in _deployments(application)):
+        from ray import serve
+
+        # Ask, because requests arrive before `serve.run` returns.
+        ingress = _deployments(application).get(INGRESS)
+        if not ingress or "RUNNING" not in ingress.replica_states:
+            raise
+        if not serve.get_app_handle(application).has_served.remote().result():
             raise
 
 
-def _deploy(settings: Settings, application: str) -> None:
+def _deploy(models: list[Settings], name: str, socket_source: str | None) -> None:
     from ray import serve
 
-    from serve_app.ingress import deployment
+    from serve_app.application import application
 
     try:
-        serve.run(deployment(settings), name=application)
+        serve.run(application(models, len(models) > 1, socket_source), name=name)
     except Exception as error:
-        text = "\n".join(entry.message for entry in _deployments(application)) or str(error)
+        failed = [entry for entry in _deployments(name).values() if "Error" in entry.message]
+        text = failed[0].message if failed else str(error)
         raise StartupError(without_colour(text).rpartition("StartupError: ")[2].strip()) from None
 
 
-def _deployments(application: str) -> list[Any]:
+def _deployments(application: str) -> dict[str, Any]:
     from ray import serve
 
     status = serve.status().applications.get(application)
-    return list(status.deployments.values()) if status else []
+    return status.deployments if status else {}
 
 
-def _require_free_port(host: str, port: int) -> None:
+def _listen(host: str, port: int) -> socket.socket:
     try:
-        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+        family = socket.getaddrinfo(host, port)[0][0]
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
         raise StartupError(
             f"Can't listen on {host}:{port} ({error}). Free it, or change --host or --port."
@@ -141,8 +171,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     paths = {name: str(Path(v).absolute()) for name, v in values.items() if v and exists(v)}
     if settings.download_dir:
         paths["download_dir"] = str(Path(settings.download_dir).expanduser().absolute())
-    names = settings.served_model_name or [settings.model]
-    return settings.model_copy(update=paths | {"served_model_name": names})
+    return settings.model_copy(update=paths | {"served_model_name": settings.names})
 
 
 def greeting(name: str, host: str, port: int, key_variable: str | None) -> str:

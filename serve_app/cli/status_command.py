@@ -20,22 +20,31 @@ def show(url: str, api_key: str | None) -> None:
     status = _fetch(url, api_key)
     console = Console(width=max(Console().width, 120), markup=False, highlight=False)
     reason = f" ({status['reason']})" if status["reason"] else ""
-    console.print(f"{status['model']}: {status['state']}{reason}, epoch {status['epoch']}")
+    models = ", ".join(model["model"] for model in status["models"])
+    console.print(f"{models}: {status['state']}{reason}, epoch {status['epoch']}")
     requests, kv = status["requests"], status["kv"]
     load = f"{requests['running']} running, {requests['waiting']} waiting; "
-    load += f"KV {kv['used_blocks'] / kv['total_blocks']:.0%} of {kv['total_blocks']:,} blocks"
-    if status["replica"] == before["replica"]:
-        tokens = status["tokens"]["generated"] - before["tokens"]["generated"]
+    load += f"KV {_share(kv)} of {kv['total_blocks']:,} blocks"
+    tokens = status["tokens"]["generated"] - before["tokens"]["generated"]
+    if tokens >= 0:  # The total falls if an ingress's counts are lost with it.
         load += f"; {tokens / (time.monotonic() - began):,.0f} tokens/s"
     for prefill in status["prefills"]:
         load += f"\nLong prompt: {prefill['computed']:,} of {prefill['tokens']:,} tokens computed"
     console.print(load, end="\n\n")
-    console.print(_table(status["actors"], "role", "rank", "node", "pid", "device", "attention"))
+    engines = [e | e["requests"] | {"kv": _share(e["kv"])} for e in status["engines"]]
+    console.print(_table(engines, "replica", "model", "state", "running", "waiting", "kv"))
+    console.print()
+    columns = "role", "replica", "rank", "node", "pid", "device", "attention"
+    console.print(_table(status["actors"], *columns))
     incidents = status["incidents"][-_INCIDENTS:]
     console.print()
     console.print(
         _table(incidents, "time", "pause_ms", "cause", "action") if incidents else "No incidents."
     )
+
+
+def _share(kv: dict[str, int]) -> str:
+    return f"{kv['used_blocks'] / max(1, kv['total_blocks']):.0%}"
 
 
 def _table(rows: list[dict[str, Any]], *columns: str) -> Table:

@@ -1,1 +1,1 @@
-"""The ingress's link to an engine: admitting requests, and carrying them through its faults."""
+"""An ingress's links to the engines: routing requests, and carrying them through faults."""

@@ -1,11 +1,14 @@
 """How often a stream may send an event. Under load, one event holds several tokens.
 
-Serve's proxy gives no back-pressure, and events that crowd it hold up new requests by seconds.
+Events that crowd an event loop hold up new requests by seconds, and Serve's proxy gives no
+back-pressure.
 """
 
 import asyncio
 
-_EVENTS_PER_SECOND = 1600  # of all streams, on a host that keeps up
+# Events a second, of all streams, on a host that keeps up.
+THROUGH_PROXY = 1600
+DIRECT = 4000  # for each ingress that listens itself
 _HARMLESS_LAG_SECONDS = 0.002
 _LONGEST_BRAKED_SECONDS = 0.16
 _PROBE_SECONDS = 0.02
@@ -13,7 +16,8 @@ _SMOOTHING = 0.2
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, events_per_second: float = THROUGH_PROXY) -> None:
+        self._events_per_second = events_per_second
         self._lag = 0.0  # how late the event loop's timers have been
         self._probing = False
 
@@ -22,7 +26,7 @@ class Pace:
         if not self._probing:
             self._probing, loop = True, asyncio.get_running_loop()
             loop.call_later(_PROBE_SECONDS, self._note_lag, loop.time() + _PROBE_SECONDS)
-        even = streams / _EVENTS_PER_SECOND
+        even = streams / self._events_per_second
         return max(even, min(even * self._lag / _HARMLESS_LAG_SECONDS, _LONGEST_BRAKED_SECONDS))
 
     def _note_lag(self, due: float) -> None:

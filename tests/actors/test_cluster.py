@@ -90,10 +90,7 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     assert cluster.deploy(args).startswith("RUNNING"), "an update on a full cluster"
     assert cluster.deploy(args, num_replicas=2).startswith("RUNNING")
 
-    def ingresses():
-        return {api.pids("ingress")[0] for _ in range(30)}
-
-    old, answers, done = ingresses(), [], threading.Event()
+    old, answers, done = {*api.pids("engine"), *api.pids("ingress")}, [], threading.Event()
 
     def keep_asking():
         while not done.wait(0.2):
@@ -108,21 +105,44 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     asking.join()
     assert outcome.startswith("RUNNING")
     assert len(answers) > 10 and all(answer == (expected, ["length"]) for answer in answers)
-    new = ingresses()
-    assert len(old) == len(new) == 2 and not old & new
+    status = api.until(lambda status: not old & {actor["pid"] for actor in status["actors"]})
+    assert len(old) == 3 and not status["incidents"]
 
     assert api.metrics()["stillup:healthy"] == [1, 1], "one scrape shows both"
 
-    status = api.status()
-    os.kill(status["actors"][0]["pid"], signal.SIGKILL)
-    children = [actor["pid"] for actor in status["actors"][1:]]
+    doomed = status["engines"][0]["replica"]
+    replica, *children = [actor["pid"] for actor in status["actors"] if actor["replica"] == doomed]
+    os.kill(replica, signal.SIGKILL)
     wait_for(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in children), 120)  # noqa: PTH110
     assert api.stream(prompt=PROMPT, max_tokens=30, temperature=0).result() == expected
-    wait_for(lambda: len(ingresses()) == 2)
+    wait_for(lambda: len(api.pids("engine")) == 2)
     groups = (
         "print(sum(g['state'] != 'REMOVED' for g in ray.util.placement_group_table().values()))"
     )
     assert cluster.python(groups) == "2"
+
+
+def test_two_models_of_which_one_scales_from_zero_and_back(cluster, args, tiny):
+    entries = [{"model": str(tiny), "served_model_name": name} for name in ("first", "org/second")]
+    entries[1]["max_model_len"] = 100
+    scaling = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
+    scaling |= {"metrics_interval_s": 1, "look_back_period_s": 2, "downscale_delay_s": 3}
+    listed = args | {"model": None, "models": entries}
+    outcome = cluster.deploy(listed, name="Stillup-org-second", autoscaling_config=scaling)
+    assert outcome.startswith("RUNNING"), outcome
+    api = cluster.api
+
+    def engines(status):
+        return {model["model"]: model["engines"] for model in status["models"]}
+
+    api.until(lambda status: engines(status) == {"first": 1, "org/second": 0})
+    assert api.healthy() and [m.id for m in api.openai.models.list()] == ["first", "org/second"]
+    body = {"prompt": PROMPT, "max_tokens": 80, "temperature": 0}
+    streams = [api.stream(model=name, **body) for name in ("first", "org/second")]
+    expected = models.reference_answer(tiny, PROMPT, 80)
+    assert [stream.result() for stream in streams] == [expected, expected[:70]]
+    assert api.complete(model="third", **body).status_code == 404
+    api.until(lambda status: engines(status)["org/second"] == 0)
 
 
 def test_the_command_serves_on_a_cluster_and_leaves_it_clean(cluster, tiny):

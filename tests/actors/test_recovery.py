@@ -274,7 +274,8 @@ def test_the_official_clients_finish_their_tool_loops_through_a_killed_worker(dr
 
 @pytest.mark.slow
 def test_nothing_is_left_over_from_all_these_faults(drill):
-    listed = sorted(actor["pid"] for actor in drill.before["actors"] if actor["role"] != "ingress")
+    replicas = ("ingress", "engine")
+    listed = sorted(a["pid"] for a in drill.before["actors"] if a["role"] not in replicas)
     names = ("ray::Worker", "ray::KVManager", "ray::Scheduler", "ray::Supervisor")
     found = [p.pid for p in drill.server.family() if " ".join(p.cmdline()).startswith(names)]
     assert sorted(found) == listed
@@ -283,6 +284,7 @@ def test_nothing_is_left_over_from_all_these_faults(drill):
 @pytest.mark.slow
 def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
     flags = [*FLAGS, "--no-standby", "--recovery-timeout", 15, "--num-scheduler-steps", 4]
+    flags += ["--api-server-count", 1]  # Several would each see the timeout at another moment.
     with Server(tiny, *flags) as server:
         streams = start(server)
         streams[0].reach(20)

@@ -1,8 +1,11 @@
 import pytest
 import yaml
+from ray.serve._private.build_app import build_app as build_deployments
 from ray.serve.schema import ServeDeploySchema
 
+from contracts.model_list import parse_models
 from contracts.settings import parse_settings
+from serve_app import build_app
 from serve_app.ray_cluster import SERVE_TUNING
 from tests.support.server import ROOT
 
@@ -16,8 +19,10 @@ def test_a_config_suits_serve_and_stillup(path):
         assert options["runtime_env"]["env_vars"] == SERVE_TUNING
     [application] = ServeDeploySchema.model_validate(config).applications
     assert application.import_path == "serve_app:build_app"
-    assert parse_settings(application.args).device != "auto"
-    assert {deployment.name for deployment in application.deployments} <= {"Stillup"}
+    assert all(model.device != "auto" for model in parse_models(application.args))
+    built = build_deployments(build_app(application.args), name=application.name)
+    names = {deployment.name for deployment in built.deployments}
+    assert {deployment.name for deployment in application.deployments} <= names
 
 
 def test_kuberay_waits_for_gpu_pods_and_sends_them_no_traffic():

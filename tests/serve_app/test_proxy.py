@@ -45,7 +45,10 @@ def deploy(monkeypatch):
     """Set what Serve's controller reports of one application."""
 
     def report(status, **replica_states):
-        deployments = {"Stillup": SimpleNamespace(replica_states=replica_states)}
+        deployments = {
+            "Stillup": SimpleNamespace(replica_states=replica_states),
+            "StillupIngress": SimpleNamespace(replica_states={"RUNNING": 1}),
+        }
         applications = {"app": SimpleNamespace(status=status, deployments=deployments)}
         answer = SimpleNamespace(applications=applications if status else {})
         monkeypatch.setattr(proxy.serve, "status", lambda: answer)

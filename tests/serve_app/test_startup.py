@@ -79,14 +79,16 @@ def test_serve_run_from_an_installed_wheel(tiny, tmp_path):
     env = quiet_environment(home) | {"PYTHONPATH": str(site)}
     with Server(command=command, port=port, env=env, cwd=home) as server:
         assert len(server.stream(prompt="Hello", max_tokens=5).result()) == 5
-        for title in ("ProxyActor", "ServeReplica"):
+        for title in ("ProxyActor", "StillupIngress"):
             [process] = [p for p in server.family() if title in p.cmdline()[0]]
             assert SERVE_TUNING.items() <= process.environ().items()
         server.process.kill()
         wait_for(lambda: not server.family(), 120)
 
 
-@pytest.mark.parametrize("module", ["actors.scheduler", "actors.supervisor", "serve_app.ingress"])
+@pytest.mark.parametrize(
+    "module", ["actors.scheduler", "actors.supervisor", "serve_app.application"]
+)
 def test_these_start_without_torch(module):
     code = f"import sys, {module}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

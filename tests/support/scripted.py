@@ -15,11 +15,11 @@ import uvicorn
 from contracts.requests import Progress, PromptReport, Score
 from contracts.settings import parse_settings
 from modeling.checkpoint.files import read_model_spec
-from serve_app.api.neutral.service import Service
+from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.responses import background
 from serve_app.api.responses.store import ResponseStore
 from serve_app.api.routes import build_routes
-from serve_app.metrics import Metrics
+from serve_app.metrics import RequestMetrics, Totals
 from serve_app.text.model_text import Text
 from tests.support.server import Api
 
@@ -38,9 +38,8 @@ class ScriptedEngine:
         self.settings, self._text, self._context = settings, text, context
         self.names = settings.served_model_name
         self.model = read_model_spec(settings)
-        self.metrics = Metrics(self.names[0], "scripted")
+        self.metrics = RequestMetrics(self.names[0], "scripted", Totals())
         self.request_ids, self.seeds = itertools.count(), random.Random(0)
-        self.streams = self
         self.reset()
 
     def reset(self):
@@ -48,11 +47,19 @@ class ScriptedEngine:
         self.scripts, self.submissions, self.playing = deque(), [], {}
         self.refusal, self.cached_tokens, self.tokens_at_once = None, 0, 1
 
+    async def pool(self, name):
+        """It is the whole fleet too."""
+        return self
+
+    async def read_text(self):
+        return self._text
+
     def admit(self, prompts, count):
         if self.refusal:
             raise self.refusal
 
     def open(self, stream):
+        stream.metrics = self.metrics
         self.submissions.append(stream.submission)
         script = self.scripts.popleft() if self.scripts else ["Hello."]
         self.playing[stream] = asyncio.create_task(self._play(stream, script))
@@ -120,8 +127,9 @@ def scripted_server(model, context=4096, **settings):
     settings = parse_settings({"model": str(model), "served_model_name": ["tiny"]} | settings)
     text = Text(settings)
     engine = ScriptedEngine(settings, text, context)
-    service = Service(engine, text)
-    app = build_routes(service, None, ResponseStore(partial(background.generate, service)))
+    service = Dispatcher(engine)
+    store = ResponseStore(partial(background.generate, service))
+    app = build_routes(settings, service, monitor=None, store=store)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

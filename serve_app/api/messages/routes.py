@@ -6,10 +6,10 @@ from serve_app.api.body_reader import BodyReader
 from serve_app.api.http_output import json_response, respond
 from serve_app.api.messages.bodies import neutral_request
 from serve_app.api.messages.replies import MessagesReply
-from serve_app.api.neutral.service import Service
+from serve_app.api.neutral.dispatcher import Dispatcher
 
 
-def add_messages_routes(app: FastAPI, service: Service, bodies: BodyReader) -> None:
+def add_messages_routes(app: FastAPI, service: Dispatcher, bodies: BodyReader) -> None:
     @app.post("/v1/messages")
     async def create_message(request: Request) -> Response:
         async with bodies.read(request, neutral_request) as chat:

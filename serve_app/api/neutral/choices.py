@@ -13,7 +13,7 @@ from contracts.requests import Sampling, Score, Submission
 from contracts.settings import Settings
 from serve_app.api.neutral.events import CallDelta, Delta, Usage
 from serve_app.api.neutral.requests import MAX_CHOICES, GenerationRequest
-from serve_app.fleet.engine_client import Engine
+from serve_app.fleet.pool import EnginePool
 from serve_app.fleet.streams import Stream
 from serve_app.metrics import ChoiceSeconds
 from serve_app.text.answers.reader import AnswerReader
@@ -34,7 +34,7 @@ class Generation:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EnginePool,
         request: GenerationRequest,
         prompts: list[array],
         sampling: Sampling,
@@ -91,22 +91,22 @@ class Generation:
     def __enter__(self) -> Self:
         self._engine.admit(self.prompts, len(self._choices))
         for choice in self._choices:
-            self._engine.streams.open(choice.stream)
+            self._engine.open(choice.stream)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         unfinished = "error" if isinstance(error, RequestError) else "abort"
-        metrics = self._engine.metrics
         for choice in self._choices:
-            self._engine.streams.close(stream := choice.stream)
+            self._engine.close(stream := choice.stream)
             seconds = ChoiceSeconds(
                 total=stream.last_at - stream.opened_at,
                 queued=stream.prompt_report.queued_seconds,
                 decoding=stream.last_at - stream.first_at,
             )
             max_tokens = stream.submission.max_length - len(stream.submission.prompt)
-            metrics.choice_ended(choice.ending or unfinished, choice.read, max_tokens, seconds)
-        if self.done:
+            if metrics := stream.metrics:
+                metrics.choice_ended(choice.ending or unfinished, choice.read, max_tokens, seconds)
+        if self.done and metrics:
             metrics.request_finished(self._request.n, max(choice.read for choice in self._choices))
 
     @property
@@ -180,7 +180,7 @@ class Generation:
             chunks.append(detokenizer.flush())
         if detokenizer.stopped_by is not None:
             choice.ending = "stop"
-            self._engine.streams.close(stream)
+            self._engine.close(stream)
         new = slice(start, choice.read)
         tokens, scores = stream.answer[new].tolist(), stream.scores[new]
         delta = Delta(index, not start, tokens, scores, "".join(chunks), choice.ending)

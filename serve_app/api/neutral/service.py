@@ -10,7 +10,7 @@ from serve_app.api.neutral.choices import Generation
 from serve_app.api.neutral.prompts import Prompts
 from serve_app.api.neutral.request_params import sampling_for
 from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
-from serve_app.fleet.engine_client import Engine
+from serve_app.fleet.pool import EnginePool
 from serve_app.text.answers.planner import AnswerPlan, AnswerPlanner
 from serve_app.text.conversation import Conversation
 from serve_app.text.detokenizer import Detokenizer
@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
 
 
 class Service:
-    def __init__(self, engine: Engine, text: Text) -> None:
+    def __init__(self, engine: EnginePool, text: Text) -> None:
         self.engine, self.text, self._settings = engine, text, engine.settings
         self._answers = AnswerPlanner(text, self._settings)
         template = self._answers.template

@@ -51,16 +51,19 @@ class ChatBody(ChatRequest, GenerationBody):
 
 
 class TokenizeText(Fields):
+    model: str | None = None
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class TokenizeChat(Conversation):
+    model: str | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Fields):
+    model: str | None = None
     tokens: TokenIds
 
 

@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from contracts.errors import RequestError
 from serve_app.api.neutral.agent_requests import AgentRequest
-from serve_app.api.neutral.service import Prepared, Service
+from serve_app.api.neutral.dispatcher import Dispatcher
+from serve_app.api.neutral.service import Prepared
 from serve_app.api.openai.errors import error_object
 from serve_app.api.responses.replies import reasoning_tokens
 from serve_app.api.responses.store import Job, ResponseStore, Step
@@ -23,7 +24,7 @@ def job_for(request: AgentRequest, prepared: Prepared) -> Job:
     return Job(request, settings.recovery_timeout, (settings.model, settings.revision))
 
 
-async def generate(service: Service, job: Job) -> AsyncGenerator[Step, None]:
+async def generate(service: Dispatcher, job: Job) -> AsyncGenerator[Step, None]:
     prepared = await service.chat(job.request)
     if job.reads and job.checkpoint != job_for(job.request, prepared).checkpoint:
         raise RequestError("The model was replaced while it wrote this response.", 500)

@@ -14,7 +14,8 @@ from serve_app.api.body_reader import BodyReader
 from serve_app.api.fields import Fields, Json, checked
 from serve_app.api.gate import key_digest
 from serve_app.api.http_output import STREAM_HEADERS, json_response, respond, unenforced_header
-from serve_app.api.neutral.service import Prepared, Service
+from serve_app.api.neutral.dispatcher import Dispatcher
+from serve_app.api.neutral.service import Prepared
 from serve_app.api.responses.background import follow, job_for
 from serve_app.api.responses.bodies import Earlier, Translated, parsed, translated
 from serve_app.api.responses.events import ResponseWriter
@@ -35,7 +36,7 @@ class _Retrieval(Fields):
 
 
 def add_responses_routes(
-    app: FastAPI, service: Service, bodies: BodyReader, store: ResponseStore
+    app: FastAPI, service: Dispatcher, bodies: BodyReader, store: ResponseStore
 ) -> None:
     async def prepare(request: Request) -> tuple[Translated, Prepared]:
         async with bodies.read(request, parsed) as (body, fields):

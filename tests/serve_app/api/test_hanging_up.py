@@ -6,8 +6,8 @@ from serve_app.api.routes import build_routes
 
 
 def test_a_client_that_hangs_up_before_its_body_is_read_raises_nothing():
-    service, sent = MagicMock(), []
-    service.engine.settings = parse_settings({"model": "any"})
+    settings, sent = parse_settings({"model": "any"}), []
+    routes = build_routes(settings, MagicMock(), monitor=None, store=None)
     scope = {"type": "http", "method": "POST", "path": "/v1/completions"}
     scope |= {"headers": [], "query_string": b""}
 
@@ -17,5 +17,5 @@ def test_a_client_that_hangs_up_before_its_body_is_read_raises_nothing():
     async def send(message):
         sent.append(message)
 
-    asyncio.run(build_routes(service, scrape=None, store=None)(scope, receive, send))
+    asyncio.run(routes(scope, receive, send))
     assert sent[0]["status"] == 499

@@ -21,18 +21,20 @@ pytestmark = [
 
 WORKER = {"rank": 0, "node": "10.128.100.200", "pid": 4194301, "device": "cuda:0"}
 INCIDENT = {"time": "2026-01-02T03:04:05Z", "action": "promoted the standby", "pause_ms": 194}
+MODEL = "/models/" + "a_long_name_with_no_place_to_break_" * 2
+LOAD = {"requests": {"running": 7, "waiting": 3}, "kv": {"total_blocks": 100, "used_blocks": 25}}
 STATUS = {
     "state": "serving",
     "reason": None,
-    "model": "/models/" + "a_long_name_with_no_place_to_break_" * 2,
+    "models": [{"model": MODEL}, {"model": "idle"}],
+    "engines": [{"model": MODEL, "replica": "abcd1234", "state": "serving", **LOAD}],
     "replica": "one",
     "actors": [
         {"role": "kv_manager", **WORKER},
         {"role": "standby", "attention": "vllm_flash_attn", **WORKER},
     ],
-    "requests": {"running": 7, "waiting": 3},
     "prefills": [{"computed": 1, "tokens": 2}],
-    "kv": {"total_blocks": 100, "used_blocks": 25},
+    **LOAD,
     "incidents": [{"cause": "worker 0 failed: " + "CUDA_ERROR_ILLEGAL_ADDRESS" * 3, **INCIDENT}],
 }
 FULL = {"error": {"message": "The context is full.", "code": "context_length_exceeded"}}
@@ -48,7 +50,7 @@ class Mock(ThreadingHTTPServer):
         self.key, self.stopped, self.tokens_a_second = None, False, 0
         self.refusal = None  # a status and a body, for every route but the page
         self.events, self.endless = [delta("Hi.", "stop")], False
-        self.conversations, self.client_left = [], threading.Event()
+        self.conversations, self.models, self.client_left = [], [], threading.Event()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -79,6 +81,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         mock, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         mock.conversations.append([message["content"] for message in body["messages"]])
+        mock.models.append(body["model"])
         if self.admits():
             self.reply(200, "".join(f"data: {json.dumps(event)}\n\n" for event in mock.events))
             if mock.endless:
@@ -160,6 +163,14 @@ def test_no_figure_outlives_the_server(page, mock, field, value, shown):
     setattr(mock, field, None)
     expect(page.locator("dd")).to_have_text(live)
     assert page.locator("#history").get_attribute("d").count("M") == 2  # the graph has a gap
+
+
+def test_every_model_and_engine_is_shown_and_the_chat_asks_the_chosen_model(page, mock):
+    cells = [MODEL, "abcd1234", "serving", "7", "3", "25.0%", "idle", "", "no engine"]
+    expect(page.locator("#engines td")).to_have_text(cells)
+    page.get_by_label("Model").select_option("idle")
+    ask(page, "Hello")
+    assert mock.models == ["idle"]
 
 
 def test_the_graph_has_a_title_and_a_scale_that_fits(page, mock):

@@ -11,6 +11,7 @@ import yaml
 
 from contracts import vllm_flags
 from contracts.errors import StartupError
+from contracts.model_list import parse_models
 from contracts.settings import parse_settings
 from serve_app.cli.commands import engine_parser, main
 from serve_app.cli.flags import given_settings
@@ -215,7 +216,7 @@ def test_spellings():
         ("M --gpu-memory-utilization 90", "gpu_memory_utilization can't be '90'"),
         ("M --hf-overrides {", "hf_overrides"),
         ("--dtype half", "Name a model"),
-        ("M -dp 2", "set num_replicas"),
+        ("M -dpl 2", "Give --data-parallel-size alone"),
         ("M --no-scheduler-reserve-full-isl", "a vLLM setting that Stillup doesn't have"),
         ("M --hf-overrides.rope_theta=5", "Write it as JSON"),
     ],
@@ -305,3 +306,16 @@ def test_the_yaml_of_a_plan_has_the_same_settings(capsys):
     main(["plan", *words(V100), "--yaml"])
     [application] = yaml.safe_load(capsys.readouterr().out)["applications"]
     assert parse_settings(application["args"]) == parse(V100)
+
+
+def test_a_config_file_may_list_several_models(tmp_path):
+    config = tmp_path / "models.yaml"
+    config.write_text("models:\n  - a\n  - {model: b, max-model-len: 8K}\nmax-model-len: 100\n")
+    flags = engine_parser("serve", "").read(["--config", str(config), "-dp", "2"])
+    found = [
+        (m.model, m.max_model_len, m.data_parallel_size)
+        for m in parse_models(given_settings(flags))
+    ]
+    assert found == [("a", 100, 2), ("b", 8192, 2)]
+    with pytest.raises(SystemExit, match="Plan one model at a time"):
+        main(["plan", "--config", str(config)])

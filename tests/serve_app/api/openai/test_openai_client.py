@@ -107,7 +107,7 @@ def test_models_and_status(server):
         complete(server, model="other")
     status = server.until_idle()
     assert (status["state"], status["kv"]["total_blocks"]) == ("serving", 512)
-    roles = ["ingress", "supervisor", "scheduler", "kv_manager", "worker"]
+    roles = ["ingress", "ingress", "engine", "supervisor", "scheduler", "kv_manager", "worker"]
     assert [actor["role"] for actor in status["actors"]] == roles
     assert len({actor["pid"] for actor in status["actors"]}) == len(roles)
 

@@ -1,0 +1,36 @@
+"""Handing each request to the service of the model that it names."""
+
+from contracts.errors import RequestError, StartupError
+from serve_app.api.neutral.agent_requests import AgentRequest
+from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
+from serve_app.api.neutral.service import Prepared, Service
+from serve_app.fleet.fleet import Fleet
+from serve_app.fleet.pool import EnginePool
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._services: dict[tuple[EnginePool, int], Service] = {}  # by pool and context
+
+    async def for_model(self, name: str | None) -> Service:
+        """That of a version with an engine. While the model has none, this waits."""
+        pool = await self._fleet.pool(name)
+        try:
+            text = await pool.read_text()
+        except StartupError as error:
+            raise RequestError(f"The model's tokenizer can't be read: {error}", 503) from None
+        key = pool, pool.context
+        if key not in self._services:
+            self._services = {k: kept for k, kept in self._services.items() if not k[0].refusal}
+            self._services[key] = Service(pool, text)
+        return self._services[key]
+
+    async def complete(self, request: CompletionRequest) -> Prepared:
+        return await (await self.for_model(request.model)).complete(request)
+
+    async def chat(self, request: ChatRequest) -> Prepared:
+        return await (await self.for_model(request.model)).chat(request)
+
+    async def count_tokens(self, request: AgentRequest) -> int:
+        return await (await self.for_model(request.model)).count_tokens(request)

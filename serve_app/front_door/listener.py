@@ -1,0 +1,94 @@
+"""An ingress's own HTTP server. It does for the routes what Serve's proxy otherwise does."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from actors.base import log
+from actors.supervision.waiting import start_watched
+from contracts.settings import Settings
+from serve_app.fleet.fleet import Fleet
+from serve_app.front_door.shared_socket import BACKLOG, fetch
+from serve_app.proxy import loading_response
+
+_KEEP_ALIVE_SECONDS = 90  # as Serve's
+_LAST_WRITES_SECONDS = 5  # Streams have ended by then, and a client that doesn't read is cut off.
+
+
+class Listener:
+    def __init__(self, app: ASGIApp, fleet: Fleet, socket_source: str, settings: Settings) -> None:
+        for name, level in ("uvicorn.error", logging.ERROR), ("uvicorn.access", logging.INFO):
+            logger = logging.getLogger(name)
+            logger.handlers, logger.propagate = log.handlers, False
+            logger.setLevel(level)
+        config = uvicorn.Config(
+            FrontDoor(app, lambda: fleet.has_served),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=settings.logs_each_request,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        self._serving = start_watched(self._server.serve([fetch(socket_source)]), fleet.on_crash)
+
+    async def stop(self) -> None:
+        self._server.should_exit = True
+        await asyncio.wait([self._serving])
+
+
+class FrontDoor:
+    """Says 503 until the first engine serves, and cancels a request whose client hangs up."""
+
+    def __init__(self, app: ASGIApp, has_served: Callable[[], bool]) -> None:
+        self._app, self._has_served = app, has_served
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._has_served():
+            await loading_response()(scope, receive, send)
+            return
+        exchange = _Exchange(receive, send)
+        try:
+            await self._app(scope, exchange.receive, exchange.send)
+        except asyncio.CancelledError:
+            if not exchange.has_hung_up:
+                raise
+        finally:
+            exchange.stop_watching()
+
+
+class _Exchange:
+    """uvicorn tells of a disconnect only to a reader, and a route stops reading after the body."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._handler = asyncio.current_task()
+        self._watching: asyncio.Task[None] | None = None
+        self.has_hung_up = False
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.request" and not message.get("more_body"):
+            self._watching = asyncio.create_task(self._watch())
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.stop_watching()  # The end of the response reads as a disconnect too.
+        await self._send(message)
+
+    def stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.has_hung_up = True
+        assert self._handler
+        self._handler.cancel()
