@@ -1,11 +1,13 @@
 """Streams through a killed node and a cut link, on Ray nodes in separate network namespaces.
 
-    sudo -E python -m benchmarks.namespaces
+    sudo -E python -m benchmarks.namespaces [--engines 2]
 
 It needs iproute2. It deploys `configs/two-nodes.yaml` with `serve deploy`, scaled down to a small
-random model on CPUs. The namespaces have no route to the host's network.
+random model on CPUs. With two engines, each has one node in place of two. The namespaces
+have no route to the host's network.
 """
 
+import argparse
 import asyncio
 import os
 import subprocess
@@ -17,7 +19,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from benchmarks.client import Answer, Client, request_body
+from benchmarks.client import Answer, Client, pids, request_body
 from benchmarks.drill import longest_gap
 from serve_app.ray_cluster import quiet_environment
 from tests.support.models import write_model
@@ -49,7 +51,7 @@ def wire(spaces):
         ip(f"-n {space} link set lo up")
 
 
-def deploy(spaces, home):
+def deploy(spaces, home, engines):
     env = os.environ | quiet_environment(home) | {"PYTHONPATH": str(ROOT)}
     for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         del env[name]
@@ -63,6 +65,7 @@ def deploy(spaces, home):
         )
     config = yaml.safe_load((ROOT / "configs/two-nodes.yaml").read_text())
     small = {"model": str(write_model(home / "model", "llama")), "tensor_parallel_size": 1}
+    small |= {"data_parallel_size": engines, "pipeline_parallel_size": 2 // engines}
     config["applications"][0]["args"] |= small | {"device": "cpu"}
     (home / "config.yaml").write_text(yaml.safe_dump(config))
     subprocess.run([BIN / "serve", "deploy", home / "config.yaml"], env=env, check=True)
@@ -81,7 +84,7 @@ async def drill(spaces):
     async with Client("http://127.0.0.1:8000") as client:
         expected = [(await client.stream(Answer(body))).tokens for body in bodies]
         for rank, (name, aim) in enumerate({"Killed": kill, "Cut off": cut}.items()):
-            before = await client.until(lambda status: status["state"] == "serving")
+            before = await client.until(lambda status: len(pids(status, "standby")) == 2)
             where = [actor["node"] for actor in before["actors"] if actor["role"] == "worker"][rank]
             strike = aim(int(where.rpartition(".")[2]) - 1)
             answers = [Answer(body) for body in bodies]
@@ -91,9 +94,8 @@ async def drill(spaces):
             strike()
             await streams
             after = await client.status()
-            if [answer.tokens for answer in answers] != expected or after["epoch"] == before[
-                "epoch"
-            ]:
+            was_noticed = len(after["incidents"]) > len(before["incidents"])
+            if [answer.tokens for answer in answers] != expected or not was_noticed:
                 sys.exit(f"{name} {where}: the streams did not survive. {answers[0].error} {after}")
             nodes = [actor["node"] for actor in after["actors"] if actor["role"] == "worker"]
             pause = longest_gap(answers, 0, float("inf"))
@@ -107,15 +109,20 @@ def kill_all(processes):
 
 
 def main():
-    if len(sys.argv) > 1:  # inside the head's namespace
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engines", type=int, choices=(1, 2), default=1)
+    parser.add_argument("--inside", nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.inside:  # the head's namespace
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
-            deploy(sys.argv[1:], Path(home))
-            asyncio.run(drill(sys.argv[1:]))
+            deploy(args.inside, Path(home), args.engines)
+            asyncio.run(drill(args.inside))
         return
     spaces = [f"stillup-{os.getpid()}-{node}" for node in range(NODES)]
     try:
         wire(spaces)
-        inside = ["ip", "netns", "exec", spaces[0], sys.executable, "-m", __spec__.name, *spaces]
+        inside = ["ip", "netns", "exec", spaces[0], sys.executable, "-m", __spec__.name]
+        inside += [*sys.argv[1:], "--inside", *spaces]
         sys.exit(subprocess.run(inside, timeout=900).returncode)
     finally:
         for space in spaces:

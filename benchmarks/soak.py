@@ -1,9 +1,10 @@
 """Random faults under load on a CPU, with clients that cancel at random. Nothing may be lost.
 
     python -m benchmarks.soak --faults 100
+    python -m benchmarks.soak --faults 100 --engines 2 --ingresses 2
     python -m benchmarks.soak --faults 0 --busy-minutes 10
 
-The second keeps every core busy with other programs, and expects no incident at all.
+The last keeps every core busy with other programs, and expects no incident at all.
 It starts its own server, on a small random model.
 """
 
@@ -20,6 +21,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import aiohttp
 import psutil
 
 from benchmarks.client import Answer, Client, inject, pids, request_body
@@ -38,7 +40,7 @@ WORKER_FAULTS = ["kill"] * 4 + [
 ]
 FAULTS = [("worker", fault) for fault in WORKER_FAULTS] + [
     (role, fault)
-    for role in ("standby", "scheduler", "kv_manager", "supervisor")
+    for role in ("standby", "scheduler", "kv_manager", "supervisor", "engine", "ingress")
     for fault in ("kill", "stop")
 ]
 
@@ -61,6 +63,8 @@ async def soak(client, server, args):
     rng, counts, going = random.Random(args.seed), collections.Counter(), True
     expected = [(await client.stream(Answer(body(n)))).tokens for n in range(KINDS)]
 
+    is_ingress_struck = False  # Only then may a connection end early.
+
     async def keep_streaming():
         while going:
             answer = Answer(body(number := rng.randrange(KINDS)))
@@ -71,10 +75,17 @@ async def soak(client, server, args):
             except TimeoutError:
                 right = answer.tokens == expected[number][: len(answer.tokens)]
                 counts["cancelled"] += 1
+            except aiohttp.ClientError as error:
+                right = answer.tokens == expected[number][: len(answer.tokens)]
+                right &= is_ingress_struck
+                answer.error = repr(error)
+                counts["cut with their ingress"] += 1
             counts["right" if right else f"wrong: {answer.error or 'other tokens'}"] += 1
 
     def settled(status):
-        return status["state"] == "serving" and pids(status, "standby")
+        serving = [engine for engine in status["engines"] if engine["state"] == "serving"]
+        has_standbys = len(serving) == len(pids(status, "standby")) == args.engines
+        return has_standbys and len(pids(status, "ingress")) == args.ingresses
 
     await client.until(settled)
     before = footprint(server)
@@ -82,11 +93,12 @@ async def soak(client, server, args):
     for turn in range(args.faults):
         # One fault in four comes without waiting for the next standby.
         hasty = rng.random() < 0.25
-        role, fault = rng.choice(FAULTS)
+        role, fault = rng.choice([f for f in FAULTS if not args.roles or f[0] in args.roles])
         status = await client.until(lambda s, r=role, h=hasty: pids(s, r) and (h or settled(s)))
         await asyncio.sleep(rng.uniform(0, 0.5))
+        is_ingress_struck = role == "ingress"
         with suppress(ProcessLookupError):
-            inject(fault, victim := pids(status, role)[0])
+            inject(fault, victim := rng.choice(pids(status, role)))
         await client.until(lambda s, v=victim: not psutil.pid_exists(v) and s["state"] == "serving")
         print(f"{turn + 1}: {fault} {role}; {dict(counts)}", flush=True)
     spin = [
@@ -103,13 +115,15 @@ async def soak(client, server, args):
     after = footprint(server)
     print(f"Streams: {dict(counts)}. Incidents: {len(status['incidents'])}.")
     print(f"Blocks held: {status['kv']['used_blocks']}. Processes and MiB:\n{before}\n{after}")
-    clean = counts.keys() <= {"right", "cancelled"} and not status["kv"]["used_blocks"]
+    clean = counts.keys() <= {"right", "cancelled", "cut with their ingress"}
+    clean &= not status["kv"]["used_blocks"]
     return clean and after[0] <= before[0] and (args.faults or not status["incidents"])
 
 
 async def main(args):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--attention-backend", FAULTY, "--num-gpu-blocks-override", 120]
+        flags += ["--data-parallel-size", args.engines, "--api-server-count", args.ingresses]
         flags += ["--step-timeout", 1.5] if args.faults else []
         with Server(write_model(Path(folder), "llama"), *flags) as server:
             os.environ["STILLUP_FAULT_DIR"] = str(server.faults)
@@ -120,6 +134,9 @@ async def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--engines", type=int, default=1)
+    parser.add_argument("--ingresses", type=int, default=1)
+    parser.add_argument("--roles", nargs="+", help="strike only these, such as engine ingress")
     parser.add_argument("--busy-minutes", type=float, default=0)
     parser.add_argument("--seed", type=int, default=0)
     sys.exit(0 if asyncio.run(main(parser.parse_args())) else "The soak failed.")
