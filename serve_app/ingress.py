@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from actors.base import log
+from contracts.errors import RequestError
 from contracts.settings import Settings, parse_settings
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.openai.bodies import ChatBody, CompletionBody, validated
 from serve_app.api.openai.replies import ChatReply, CompletionReply
+from serve_app.api.python.generation import generate
+from serve_app.api.python.outputs import RequestOutput
 from serve_app.api.reply import Json
 from serve_app.api.responses import background
 from serve_app.api.responses.store import Job, Step
@@ -86,6 +90,18 @@ class Ingress:
         async with contextlib.aclosing(background.generate(self._service, job)) as steps:
             async for step in steps:
                 yield step
+
+    # For `stillup.LLM` and `stillup run-batch`.
+
+    async def generate(self, body: Json) -> RequestOutput:
+        return await generate(self._service, body)
+
+    async def answer_offline(self, method: str, body: Json) -> Any:
+        """A refusal is returned, since Serve would log a traceback for each that is raised."""
+        try:
+            return await getattr(self, method)(body)
+        except RequestError as error:
+            return error
 
     # For `stillup serve`.
 

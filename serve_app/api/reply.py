@@ -23,11 +23,7 @@ class Reply(ABC):
         self.unenforced = prepared.unenforced
 
     async def whole(self) -> Json:
-        deltas: list[Delta] = []
-        with self._generation as generation:
-            while not generation.done:
-                deltas += await generation.read()
-        return await self._whole(deltas)
+        return await self._whole(await self._generation.read_all())
 
     async def chunks(self) -> AsyncGenerator[tuple[list[Json], bool], None]:
         """The chunks that are ready together, and whether they are the last.

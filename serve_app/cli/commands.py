@@ -5,8 +5,10 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
-from contracts.errors import StartupError
+from contracts.errors import RequestError, StartupError
 from contracts.logs import configure_logging
 from contracts.model_list import parse_models
 from contracts.settings import key_from_environment, parse_settings
@@ -22,7 +24,7 @@ class _PrintVersion(argparse.Action):
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    commands = {"serve": _serve, "plan": _plan, "status": _status}
+    commands = {"serve": _serve, "plan": _plan, "status": _status, "run-batch": _run_batch}
     top = argparse.ArgumentParser(
         prog="stillup", description="An LLM inference server whose streams survive faults."
     )
@@ -31,14 +33,14 @@ def main(words: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if words is None else words
     try:
         commands[top.parse_args(words[:1]).command](words[1:])
-    except StartupError as error:
+    except (StartupError, RequestError) as error:
         sys.exit(f"stillup: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def engine_parser(command: str, description: str) -> Parser:
-    """`serve` and `plan` take the same flags, so that one launch line suits both."""
+    """These commands take the same flags, so that one launch line suits them all."""
     parser = Parser(f"stillup {command}", description)
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
     parser.add_argument("--port", type=int, default=8000, help="Default: %(default)s.")
@@ -84,6 +86,24 @@ def _plan(words: Sequence[str]) -> None:
         print(plan_command.serve_config(settings, flags.host, flags.port), end="")
     else:
         plan_command.print_plan(plan_command.plan_for(settings, flags.gpus), flags.request_len)
+
+
+def _run_batch(words: Sequence[str]) -> None:
+    from serve_app.offline.batch import run_batch
+    from serve_app.offline.client import OfflineEngine
+
+    parser = engine_parser("run-batch", "Answer a file of requests in OpenAI's batch format.")
+    parser.add_argument("-i", "--input-file", type=Path, help="JSONL, with a request on each line.")
+    parser.add_argument("-o", "--output-file", type=Path, help="Gains the rows that it lacks.")
+    flags = parser.read(words)
+    if not (flags.input_file and flags.output_file):
+        raise StartupError("Name the requests' file with -i, and the results' with -o.")
+    models = parse_models(given_settings(flags))
+    longest_line = int(models[0].max_body_mib * 2**20)
+    start_engine = partial(OfflineEngine, models, flags.ray_address)
+    run_batch(
+        flags.input_file.expanduser(), flags.output_file.expanduser(), longest_line, start_engine
+    )
 
 
 def _status(words: Sequence[str]) -> None:

@@ -2,23 +2,19 @@
 
 import json
 import logging
-import multiprocessing
 import os
 import signal
 import socket
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from contracts.errors import StartupError
-from contracts.logs import without_colour
 from contracts.settings import Settings
-from modeling.checkpoint.files import model_folder, read_quantization
 from serve_app.deployment_names import INGRESS
 from serve_app.front_door.shared_socket import BACKLOG, share
+from serve_app.launch import actor_count, check_and_download, deploy, deployments
 from serve_app.ray_cluster import SERVE_ON_SHARED_CLUSTER, connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,19 +29,14 @@ def serve_until_stopped(
     socket_source = None
     if not ray_address:
         _listen(host, port).close()
-        for model in models:
-            read_quantization(model)  # refuses an unsupported architecture too
-        for model in models:
-            _download(model)
+        check_and_download(models)
         socket_source = share(_listen(host, port))
         count = ingress_count(models, len(os.sched_getaffinity(0)))
         models = [model.model_copy(update={"api_server_count": count}) for model in models]
     first, name = models[0], ", ".join(model.names[0] for model in models)
     log.info(f"Starting {name}.")
     _on_stop_signals(signal.default_int_handler)
-    # An engine has its replica, a supervisor and a scheduler too.
-    actors = sum(m.data_parallel_size * (3 + m.ranks * (2 + m.standby)) for m in models)
-    with connected(ray_address, actors + (first.api_server_count or 1)):
+    with connected(ray_address, actor_count(models)):
         from ray import serve
 
         _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
@@ -53,7 +44,7 @@ def serve_until_stopped(
         _start_serve(application, host, port, shared=bool(ray_address))
         try:
             with _until_signalled(application):
-                _deploy(list(map(_with_absolute_paths, models)), application, socket_source)
+                deploy(models, application, socket_source)
                 key_variable = _key_variable(first, application, shared=bool(ray_address))
                 log.info(greeting(name, host, port, key_variable))
                 threading.Event().wait()
@@ -74,18 +65,6 @@ def ingress_count(models: list[Settings], cores: int) -> int:
         return 1
     engines = sum(model.data_parallel_size for model in models)
     return max(1, min(cores // _CORES_FOR_AN_INGRESS, 2 + 2 * engines))
-
-
-def _download(settings: Settings) -> None:
-    """Here it has a progress bar. It can take hours, so the settings are checked first."""
-    local = Path(settings.model).expanduser().is_dir() or settings.load_format == "dummy"
-    if not (local or any(model_folder(settings).glob("*.safetensors"))):
-        from serve_app.cli.plan_command import plan_for
-
-        # In a process of its own, which takes its CUDA contexts with it.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as checker:
-            checker.submit(plan_for, settings, None).result()
-    model_folder(settings, weights=True)
 
 
 def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
@@ -123,31 +102,11 @@ def _until_signalled(application: str) -> Iterator[None]:
         from ray import serve
 
         # Ask, because requests arrive before `serve.run` returns.
-        ingress = _deployments(application).get(INGRESS)
+        ingress = deployments(application).get(INGRESS)
         if not ingress or "RUNNING" not in ingress.replica_states:
             raise
         if not serve.get_app_handle(application).has_served.remote().result():
             raise
-
-
-def _deploy(models: list[Settings], name: str, socket_source: str | None) -> None:
-    from ray import serve
-
-    from serve_app.application import application
-
-    try:
-        serve.run(application(models, len(models) > 1, socket_source), name=name)
-    except Exception as error:
-        failed = [entry for entry in _deployments(name).values() if "Error" in entry.message]
-        text = failed[0].message if failed else str(error)
-        raise StartupError(without_colour(text).rpartition("StartupError: ")[2].strip()) from None
-
-
-def _deployments(application: str) -> dict[str, Any]:
-    from ray import serve
-
-    status = serve.status().applications.get(application)
-    return status.deployments if status else {}
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -158,20 +117,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise StartupError(
             f"Can't listen on {host}:{port} ({error}). Free it, or change --host or --port."
         ) from None
-
-
-def _with_absolute_paths(settings: Settings) -> Settings:
-    """Actors on a cluster don't share this process's working folder."""
-    values = settings.model_dump(
-        include={"model", "tokenizer", "chat_template", "generation_config"}
-    )
-    if settings.generation_config in ("auto", "vllm"):
-        del values["generation_config"]
-    exists = os.path.exists  # Path.exists raises on a long template
-    paths = {name: str(Path(v).absolute()) for name, v in values.items() if v and exists(v)}
-    if settings.download_dir:
-        paths["download_dir"] = str(Path(settings.download_dir).expanduser().absolute())
-    return settings.model_copy(update=paths | {"served_model_name": settings.names})
 
 
 def greeting(name: str, host: str, port: int, key_variable: str | None) -> str:

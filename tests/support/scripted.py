@@ -122,11 +122,15 @@ class Scripted(Api):
         return self._text.decode(self.submission.prompt.tolist())
 
 
+def scripted_engine(model, context=4096, **settings):
+    settings = parse_settings({"model": str(model), "served_model_name": ["tiny"]} | settings)
+    return ScriptedEngine(settings, Text(settings), context)
+
+
 @contextmanager
 def scripted_server(model, context=4096, **settings):
-    settings = parse_settings({"model": str(model), "served_model_name": ["tiny"]} | settings)
-    text = Text(settings)
-    engine = ScriptedEngine(settings, text, context)
+    engine = scripted_engine(model, context, **settings)
+    settings, text = engine.settings, engine._text
     service = Dispatcher(engine)
     store = ResponseStore(partial(background.generate, service))
     app = build_routes(settings, service, monitor=None, store=store)

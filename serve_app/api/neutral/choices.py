@@ -88,6 +88,11 @@ class Generation:
             choice.stream.first_at = choice.stream.last_at = time.monotonic()  # for the metrics
         return deltas
 
+    def leave_text_whole(self) -> None:
+        """Before it is entered: keep thoughts and calls in the text, as the model writes them."""
+        for choice in self._choices:
+            choice.reader = None
+
     def __enter__(self) -> Self:
         self._engine.admit(self.prompts, len(self._choices))
         for choice in self._choices:
@@ -142,6 +147,14 @@ class Generation:
             raise self._failure(failed)
         if failed:
             self._wake.set()
+        return deltas
+
+    async def read_all(self) -> list[Delta]:
+        """Enter it, and read to the end."""
+        deltas: list[Delta] = []
+        with self:
+            while not self.done:
+                deltas += await self.read()
         return deltas
 
     @property

@@ -43,17 +43,26 @@ def prompt_logprobs(
 ) -> list[dict[str, Any] | None]:
     """For each token but the first: it and the likeliest tokens in its place, by their ids."""
 
-    def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
-        return {"logprob": logprob, "rank": rank, "decoded_token": names.name(token)}
-
     rendered: list[dict[str, Any] | None] = [None]
     for token, score in zip(prompt[1:], scores, strict=True):
-        entries = {str(token): entry(token, score.logprob, score.rank)}
-        top = zip(score.top_tokens[:top_count], score.top_logprobs, strict=False)
-        for rank, (other, logprob) in enumerate(top, start=1):
-            entries.setdefault(str(other), entry(other, logprob, rank))
+        entries = {}
+        for other, (logprob, rank) in ranked(token, score, top_count).items():
+            entries[str(other)] = {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": names.name(other),
+            }
         rendered.append(entries)
     return rendered
+
+
+def ranked(token: int, score: Score, top_count: int) -> dict[int, tuple[float, int]]:
+    """The logprob and rank of a token, and of the likeliest tokens in its place."""
+    entries = {token: (score.logprob, score.rank)}
+    top = zip(score.top_tokens[:top_count], score.top_logprobs, strict=False)
+    for rank, (other, logprob) in enumerate(top, start=1):
+        entries.setdefault(other, (logprob, rank))
+    return entries
 
 
 class CompletionLogprobs:

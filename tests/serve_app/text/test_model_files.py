@@ -8,7 +8,7 @@ import pytest
 from contracts.errors import StartupError
 from contracts.settings import parse_settings
 from modeling.checkpoint.files import read_model_spec
-from serve_app.cli import serve_command
+from serve_app import launch
 from serve_app.text.model_text import Text
 from tests.support.logs import logged
 
@@ -123,4 +123,4 @@ def test_settings_are_checked_before_weights_download(folder, monkeypatch):
     (folder / "model.safetensors").unlink()
     monkeypatch.setattr("modeling.checkpoint.files._fetch", fetch)
     with pytest.raises(StartupError, match="the model's context is"):
-        serve_command._download(settings("some/model", max_model_len="9M", device="cpu"))
+        launch._download(settings("some/model", max_model_len="9M", device="cpu"))

@@ -1,0 +1,1 @@
+"""What `stillup.LLM` sends and gets: raw text and tokens, as from vLLM's `LLM`."""

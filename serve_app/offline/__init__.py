@@ -1,0 +1,1 @@
+"""An engine with no port, for `stillup.LLM` and `stillup run-batch`."""

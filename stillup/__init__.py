@@ -1,0 +1,19 @@
+"""Stillup's public Python names."""
+
+from contracts.errors import RequestError, StartupError
+from serve_app import build_app
+from serve_app.api.python.outputs import CompletionOutput, Logprob, RequestOutput
+from stillup.llm import LLM
+from stillup.sampling_params import SamplingParams, StructuredOutputsParams
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "StructuredOutputsParams",
+    "build_app",
+]

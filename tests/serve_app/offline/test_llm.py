@@ -1,0 +1,110 @@
+"""`stillup.LLM`, on a scripted engine, and once on a real one."""
+
+import json
+import sys
+import threading
+
+import pytest
+
+from stillup import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
+from tests.support import models
+from tests.support.scripted import call
+from tests.support.server import FAULTY, Server, wait_for
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def llm(tiny, engine):
+    with LLM(tiny, max_num_seqs=2) as llm:
+        yield llm
+
+
+def test_outputs_have_vllms_shapes_and_the_order_of_the_prompts(llm, engine):
+    engine.scripts.extend([["A slow answer."], ["Fast, then"]])
+    params = [SamplingParams(max_tokens=None), SamplingParams(stop=",", logprobs=1)]
+    slow, fast = llm.generate(["One", {"prompt_token_ids": [5, 6]}], params)
+    assert (slow.prompt, fast.prompt, fast.prompt_token_ids) == ("One", None, [5, 6])
+    [slow], [fast] = slow.outputs, fast.outputs
+    assert (slow.text, slow.finish_reason, slow.logprobs) == ("A slow answer.", "stop", None)
+    assert (fast.text, fast.stop_reason, fast.cumulative_logprob) == ("Fast", ",", -2.5)
+    assert fast.logprobs[0][fast.token_ids[0]].decoded_token == "F"
+    assert engine.submissions[0].max_length == engine.context
+
+
+def test_one_prompt_or_conversation_needs_no_list(llm, engine):
+    for prompt in "One", [5, 6], {"prompt": "One"}:
+        [output] = llm.generate(prompt, SamplingParams(n=2))
+        assert [choice.index for choice in output.outputs] == [0, 1]
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["Hello."]))
+    [output] = llm.chat(HELLO, params, chat_template_kwargs={"opening": "Well"})
+    assert output.prompt == "<s>user\nHello</s><s>assistant\nWell"
+    assert "Hello." in engine.submissions[-1].sampling.grammar.text
+    assert len(llm.chat([HELLO] * 9)) == 9 and llm.generate([]) == []
+
+
+def test_thoughts_and_calls_stay_in_a_chats_text(llm, engine):
+    engine.scripts.append([said := f"<think>Hm.</think>{call('weather')}"])
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    [output] = llm.chat(HELLO, SamplingParams(max_tokens=None, logprobs=0), tools=tools)
+    [answer] = output.outputs
+    assert "weather" in output.prompt and (answer.text, answer.finish_reason) == (said, "stop")
+    assert len(answer.logprobs) == len(answer.token_ids)
+
+
+def test_a_bad_prompt_stops_the_rest_or_fails_alone(llm, engine):
+    engine.scripts.append([never := threading.Event()])
+    with pytest.raises(RequestError, match="prompt number 1"):
+        llm.generate([[5], "x" * 5000])
+    wait_for(lambda: not engine.playing, 60)
+    never.set()
+    good, bad = llm.generate(["One", ""], return_exceptions=True)
+    assert good.finished and bad.param == "prompt"
+
+
+def test_a_lost_ingress_costs_no_prompt_and_a_stopped_engine_says_so(llm, engine):
+    engine.losses = 2
+    assert [output.outputs[0].text for output in llm.generate(["One"] * 3)] == ["Hello."] * 3
+    llm.shutdown()
+    with pytest.raises(RequestError, match="shut down"):
+        llm.generate("One")
+
+
+def test_a_misspelled_setting_is_refused(tiny):
+    with pytest.raises(StartupError, match="Did you mean max_model_len"):
+        LLM(tiny, max_model_length=5)
+
+
+SCRIPT = """
+import json, os, sys, time
+from stillup import LLM, SamplingParams
+
+model, backend, prompts = sys.argv[1:]
+llm = LLM(model, device="cpu", standby=False, attention_backend=backend)
+params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+outputs = llm.generate(json.loads(prompts), params)
+print("ANSWERS", json.dumps([output.outputs[0].token_ids for output in outputs]), flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_a_real_engine_outlives_its_worker_and_not_its_script(tiny):
+    prompts = [models.random_tokens(20, seed) for seed in range(3)]
+    script = Server(command=[sys.executable, "-c", SCRIPT, tiny, FAULTY, json.dumps(prompts)])
+    crash = script.order("at-30", "exit")
+
+    def printed(words):
+        wait_for(lambda: words in script.log or script.process.poll() is not None, 600, 0.2)
+        assert words in script.log, script.log
+        return script.log.partition(words)[2]
+
+    try:
+        printed("worker 0 died")
+        crash.unlink()
+        answers = json.loads(printed("ANSWERS").partition("\n")[0])
+        assert answers == [models.reference_answer(tiny, prompt, 40) for prompt in prompts]
+        script.process.kill()
+        wait_for(lambda: not script.family(), 120, 0.5)
+    finally:
+        script.__exit__()
