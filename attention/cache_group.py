@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attention.both_ways import BothWays
 from attention.interface import AttentionBackend, AttentionBatch, StepKind
 from gpu_ops.recurrence.step import RECORD, START, RecurrentStep, build_worklist, tile_tokens
 from gpu_ops.transfer import upload_into
@@ -72,6 +73,7 @@ class AttentionGroup(MixerGroup):
         magnitudes: np.ndarray,
     ) -> None:
         self.backend, self._window = backend, window
+        self.both_ways: list[BothWays] = []  # the step's images, if they attend so in these layers
         self.graphs, self.warm_up_rows = backend.graphs, backend.warm_up_rows
         # Groups with equal keys have equal rotations, which a step then computes only once.
         self.rope_key = type(self), frequencies.tobytes(), magnitudes.tobytes()
@@ -91,17 +93,23 @@ class AttentionGroup(MixerGroup):
         return self.backend.step_kind
 
     def rotations(self, positions: Tensor) -> Tensor:
-        """RoPE's turn of each pair of each token: [tokens, head size / 2, (cos, sin)]."""
-        angles = positions[:, None] * self._frequencies
+        """RoPE's turn of each pair of each token: [tokens, head size / 2, (cos, sin)].
+
+        `positions` has one for each token, or with multimodal RoPE, for each of its pairs.
+        """
+        angles = positions.view(len(positions), -1) * self._frequencies
         return torch.view_as_real(torch.polar(self._magnitudes, angles))
 
     def attend(
         self, index: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
         """For the group's `index`th layer. Returns [rows, heads, value size]."""
-        if sinks is None:
-            return self.backend.attend(queries, keys, values, self._window)
-        return self.backend.attend_with_sinks(queries, keys, values, self._window, sinks)
+        if sinks is not None:
+            return self.backend.attend_with_sinks(queries, keys, values, self._window, sinks)
+        attended = self.backend.attend(queries, keys, values, self._window)
+        for image in self.both_ways:
+            image.attend(queries, keys, values, attended)
+        return attended
 
 
 class RecurrentGroup(MixerGroup):

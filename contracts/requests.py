@@ -4,6 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from contracts.images import Image
+
 # "fault": the request brought workers down while it ran alone.
 # "stuck": its grammar ran into one of llguidance's limits, or its constraints left no token.
 # "nan": the model gave logits that are not numbers.
@@ -79,6 +81,7 @@ class Submission:
     stop_tokens: frozenset[int] = frozenset()
     cache_salt: bytes = b""
     answer: array = field(default_factory=lambda: array("i"))
+    images: tuple[Image, ...] = ()  # in order. Some token of the prompt follows the last.
     scores_prompt: bool = False
     has_siblings: bool = False  # other choices for the same prompt, with which it shares KV
     sparse: bool = False  # whether its prompt's attention is

@@ -107,6 +107,24 @@ def _generation_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
     return overrides
 
 
+def _media_limits(value: Any) -> Any:
+    """vLLM takes JSON, in which a limit may be an object with a count, and once took `image=2`."""
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        return dict(entry.strip().lower().partition("=")[::2] for entry in value.split(","))
+    limits = _json(value)
+    if not isinstance(limits, dict):
+        return limits
+    return {kind: n.get("count") if isinstance(n, dict) else n for kind, n in limits.items()}
+
+
+def _hosts(value: Any) -> Any:
+    hosts = [host.strip().lower() for word in _listed(value) for host in str(word).split(",")]
+    for host in hosts:
+        if not re.fullmatch(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:]*", host):
+            raise ValueError("write each host's name alone, with no scheme, port or wildcard")
+    return hosts
+
+
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -190,6 +208,18 @@ class Settings(BaseModel):
     """`fp8` quantizes a 16-bit checkpoint as it loads. Default: what the checkpoint is."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Makes the seeds given to requests that bring none repeat from run to run."""
+
+    language_model_only: bool = False
+    """Leave out a checkpoint's vision tower, and take no images."""
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "video", "audio"], Annotated[int, Field(ge=0)]],
+        BeforeValidator(_media_limits),
+    ] = {}
+    """JSON with the most images in a prompt, such as `{"image": 8}`. Default: 100."""
+    mm_processor_kwargs: JsonObject = {}
+    """JSON with options for the image processor, such as `{"max_pixels": 2100000}`."""
+    allowed_media_domains: Annotated[list[str], BeforeValidator(_hosts)] = []
+    """The hosts that images may be fetched from. Default: none, so only `data:` URLs work."""
 
     device: Annotated[Literal["auto", "cuda", "cpu"], AnyCase] = "auto"
     """`auto` is `cuda` if the Ray cluster has a GPU now."""
@@ -331,6 +361,10 @@ class Settings(BaseModel):
     @property
     def max_new_tokens(self) -> int | None:
         return self.override_generation_config.get("max_new_tokens")
+
+    @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", 100)
 
     @property
     def step_floor(self) -> float:

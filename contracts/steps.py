@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from contracts.images import ImageChunk, ImageCost
 from contracts.requests import Sampling, Score
 
 # In place of a token that a step in flight has yet to sample. The worker has it on the device.
@@ -27,6 +28,7 @@ class NewRequest(NamedTuple):
     # Its KV before this position is sealed, and perhaps shared. Tokens that are computed again
     # there, to bring a recurrent state up from its snapshot, store none.
     sealed_end: int = 0
+    rope_shift: int = 0  # of the images before its first chunk
 
 
 class Scoring(NamedTuple):
@@ -62,6 +64,7 @@ class StepPlan:
     new_blocks: array = field(default_factory=_ints)
     new_requests: list[NewRequest] = field(default_factory=list)
     scorings: list[Scoring] = field(default_factory=list)
+    images: list[ImageChunk] = field(default_factory=list)  # in the order of their tokens
     # Pairs of a host block and a device block, to copy in this order before the forward pass.
     to_host: array = field(default_factory=_ints)
     from_host: array = field(default_factory=_ints)
@@ -98,6 +101,7 @@ class StepCost:
     per_copy: float = 0.0  # of a block, to or from the host
     per_scored_token: float = 0.0  # more, for a prompt's token whose log-probability is wanted
     per_state_copy: float = 0.0  # of a recurrent state, to or from a snapshot
+    image: ImageCost = field(default_factory=ImageCost)
 
     # Reading a key from memory takes about as long as scoring this many queries against it.
     READ_QUERIES = 32

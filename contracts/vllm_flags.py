@@ -37,8 +37,6 @@ _REFUSED = {
     "speculative": "Stillup has no speculative decoding",
     "spec": "Stillup has no speculative decoding",
     "ngram": "Stillup has no speculative decoding",
-    "mm": "Stillup serves text only",
-    "media": "Stillup serves text only",
     "rope": "Put it in --hf-overrides, under rope_scaling or rope_theta",
     "ssl": "Stillup has no TLS. Put a reverse proxy in front of it",
     "data": "Give --data-parallel-size alone: Ray places the engines",
@@ -50,6 +48,7 @@ _ALTERNATIVES = {
     "host": "In a Serve config, it goes under http_options",
     "port": "In a Serve config, it goes under http_options",
     "config": "In a Serve config, write the file's settings under args",
+    "allowed_local_media_path": "No request can read the server's files. Send data: URLs",
     "device_ids": "Set CUDA_VISIBLE_DEVICES",
     "num_replicas": "Set data_parallel_size, or put it under deployments in a Serve config",
     "nnodes": "Start Ray on each node, and give --ray-address",
@@ -61,7 +60,7 @@ _ALTERNATIVES = {
 # mistake, so a suggestion of a similar name would mislead.
 _OTHER_FLAGS = """
     additional_config aggregate_engine_logging all2all_backend allow_credentials
-    allow_deprecated_quantization allowed_headers allowed_local_media_path allowed_media_domains
+    allow_deprecated_quantization allowed_headers allowed_local_media_path
     allowed_methods attention_config calculate_kv_scales chat_template_content_format code_revision
     collect_detailed_traces config_format convert cp_kv_cache_interleave_size
     cpu_distributed_timeout_seconds cpu_offload_gb cpu_offload_params cuda_graph_sizes
@@ -92,7 +91,7 @@ _OTHER_FLAGS = """
     io_processor_plugin ir_op_priority jit_monitor_mode jit_monitor_verbose kernel_config
     kv_cache_dtype_skip_layers kv_cache_metrics kv_cache_metrics_sample kv_events_config
     kv_offloading_backend kv_offloading_size kv_sharing_fast_prefill kv_transfer_config
-    language_model_only limit_mm_per_prompt linear_backend log_config_file log_error_stack
+    linear_backend log_config_file log_error_stack
     logits_processor_pattern logits_processors logprobs_mode long_prefill_token_threshold lora_dtype
     lora_modules lora_target_modules mamba_backend mamba_block_size mamba_cache_dtype
     mamba_cache_mode mamba_cache_philox_rounds mamba_ssm_cache_dtype master_addr master_port
@@ -101,7 +100,7 @@ _OTHER_FLAGS = """
     media_io_kwargs middleware mm_encoder_attn_backend mm_encoder_attn_dtype
     mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
     mm_encoder_only mm_encoder_tp_mode mm_ipc_gpu_memory_gb mm_processor_cache_gb
-    mm_processor_cache_type mm_processor_kwargs mm_shm_cache_max_object_size_mb mm_tensor_ipc
+    mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_tensor_ipc
     model_class_overrides model_impl model_loader_extra_config moe_backend nnodes node_rank
     num_lookahead_slots numa_bind numa_bind_cpus numa_bind_nodes offload_backend offload_group_size
     offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint

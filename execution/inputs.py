@@ -41,6 +41,8 @@ class StepInputs:
         columns = _SLOT_MAPPINGS + self._paged_groups
         self._rows = torch.zeros(max_rows, columns, dtype=torch.int32, device=device)
         self.prompt_lengths = np.zeros(slots, np.int32)
+        self.rope_shifts = np.zeros(slots, np.int32)  # by the images that each slot has passed
+        self._shifts_rope = bool(setup.model.tower and setup.model.tower.rope_axes is not None)
         self._sealed_ends = np.zeros(slots, np.int32)
         self.filled_blocks = np.empty(0, np.int32)  # by the plan that was loaded last
 
@@ -52,6 +54,7 @@ class StepInputs:
         for new_request in plan.new_requests:
             self.prompt_lengths[new_request.slot] = new_request.prompt_length
             self._sealed_ends[new_request.slot] = new_request.sealed_end
+            self.rope_shifts[new_request.slot] = new_request.rope_shift
         slots, starts, counts = map(np.asarray, (plan.slots, plan.starts, plan.counts))
         batches = [
             AttentionBatch(slots, starts, counts, plan.decodes, rows, host_tables, tables, graphed)
@@ -70,6 +73,8 @@ class StepInputs:
         real[:, :, _TOKEN] = self._vocab + token_slots
         np.copyto(real[0, :, _TOKEN], tokens, where=tokens != LAST_SAMPLED)
         real[:, :, _POSITION] = positions
+        if self._shifts_rope:
+            real[:, :, _POSITION] += self.rope_shifts[token_slots]
         slot_mappings = np.where(stored, blocks * self._block_size + offsets, NOT_STORED)
         real[:, :, _SLOT_MAPPINGS:] = slot_mappings.transpose(1, 2, 0)
         padding[:, :, _SLOT_MAPPINGS:] = NOT_STORED

@@ -8,6 +8,7 @@ from attention.cache_group import attention_groups
 from attention.interface import AttentionBatch, StepKind
 from contracts.steps import StepPlan
 from execution.graphs import Graphs, graph_sizes
+from execution.images import StepImages
 from execution.inputs import StepInputs
 from execution.memory.integrity import SealedPool
 from execution.memory.state_copies import StateCopier
@@ -43,6 +44,8 @@ class Runner:
             self.sampler = Sampler(settings.max_num_seqs, model.vocab_size, self.ops, device)
         self.graphs = Graphs()
         max_rows = max(setup.step_tokens, graph_sizes(setup.step_tokens)[-1])
+        if model.tower and model.tower.has_both_ways:
+            max_rows += model.tower.most_tokens  # Such an image joins a step however full it is.
         self._inputs = StepInputs(setup, max_rows, device)
         self._state_copier = StateCopier(self._inputs.live_states, device)
         self._token_feed: TokenFeed | None = None
@@ -56,6 +59,10 @@ class Runner:
         self.attention_groups = attention_groups(self.groups)
         rank = RankWeights(shard, weight_table(model, shard), weights, self.ops, collectives)
         self.decoder = Decoder(model, rank, setup.layer_places, self.groups)
+        self.images: StepImages | None = None
+        if model.tower:
+            groups, shifts = self.attention_groups, self._inputs.rope_shifts
+            self.images = StepImages(setup, weights, groups, shifts, collectives, device)
         # Until the real pool exists, steps run on a pool of the scratch block alone.
         scratch = {
             name: torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=device)
@@ -90,7 +97,7 @@ class Runner:
         """The logits of the plan's sampled chunks, if it has any and this is the last stage."""
         shard, tokens = self.setup.shard, len(plan.tokens)
         kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
-        batch = self.prepare(plan, self.graphs.rows_for(kind, tokens))
+        batch = self.prepare(plan, None if plan.images else self.graphs.rows_for(kind, tokens))
         self._state_copier.start(plan, self.pool)
         if not shard.first_stage:
             self.collectives.receive(self._hidden[:tokens])
@@ -112,12 +119,16 @@ class Runner:
         self._batches = self._inputs.load(plan, graph_rows)
         for number, group in self.groups.items():
             group.prepare(self._batches[number], self._inputs.prompt_lengths)
+        if self.images:
+            self.images.prepare(plan, self._batches)
         self._batch = self._batches[0]  # They differ only in their block tables.
         return self._batch
 
     @property
     def graph_kind(self) -> str:
         """Which graph can replay the prepared step. A recurrence fits any."""
+        if self.images and self.images.are_present:
+            return "images"  # No graph is captured for these.
         kinds = [group.graph_kind for group in self.attention_groups.values()] or [self._batch.kind]
         return kinds[0] if len(set(kinds)) == 1 else ", ".join(kinds)
 
@@ -127,6 +138,11 @@ class Runner:
         if self.setup.shard.first_stage:
             hidden.copy_(self.decoder.embed(inputs.tokens(rows)))
         positions, slot_mappings = inputs.positions(rows), inputs.slot_mappings(rows)
+        if self.images and self.images.are_present:
+            if self.setup.shard.first_stage:
+                self.images.embed_into(hidden)
+            if self.images.positions is not None:
+                positions = self.images.positions
         return self.decoder.forward(hidden, positions, slot_mappings, self.pool.pages, kept_rows)
 
     def _sample_steps(self, plan: StepPlan, logits: Tensor, pending: PendingStep) -> None:

@@ -12,6 +12,7 @@ from contracts.weight_schemes import Quantization
 from modeling.layers.embedding import Embedding, OutputHead
 from modeling.layers.interface import FeedForward, Mixer, Part
 from modeling.layers.norm import LayerScalar, RmsNorm
+from modeling.vision.tower import Tower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,6 +52,8 @@ class ModelSpec:
     overflows_float16: bool = False  # Its activations pass 65,504.
     # The starts of the names of tensors that the checkpoint may hold, but serving doesn't need.
     skipped_tensors: tuple[str, ...] = ()
+    tower: Tower | None = None  # None if it takes no images
+    why_text_only: str = ""  # if its checkpoint has a tower that isn't loaded
     quantization: Quantization | None = None
     commit: str | None = None  # on the hub, which every load then reads; None for a local folder
 
@@ -72,6 +75,8 @@ class ModelSpec:
     def parts_of(self, shard: Shard) -> list[Part]:
         """The parts on the shard's pipeline stage, in the order in which they run."""
         parts: list[Part] = [self.embedding] if shard.first_stage else []
+        if self.tower and shard.first_stage:
+            parts.append(self.tower)
         for layer in self.layers_of(shard):
             parts += layer.parts
         if shard.last_stage:

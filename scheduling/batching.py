@@ -8,6 +8,7 @@ from contracts.arithmetic import ceil_div
 from contracts.settings import Settings
 from contracts.steps import StepCost
 from scheduling.admission import Admission
+from scheduling.images import fit_images, keep_images_whole, tower_seconds
 from scheduling.micro_batches import due, longest_waiting, next_out
 from scheduling.queues import RequestQueues
 from scheduling.recovery.blame import is_suspect
@@ -183,14 +184,19 @@ class Batcher:
             return False
         plan, clock = step.plan, self._clock
         seconds_left = STEP_SECONDS - clock.predict(len(plan.tokens), step.pairs, step.scored)
+        if plan.images:
+            seconds_left -= tower_seconds(plan, clock)
         attention_cost = running.sparse_cost if running.is_sparse else 1.0
         is_scoring = running.request.is_scoring
         in_time = clock.tokens_within(seconds_left, running.planned, attention_cost, is_scoring)
+        least = 0
         if len(step.requests) == plan.decodes:
-            in_time = max(in_time, _SMALLEST_SPARSE_CHUNK if running.is_sparse else _SMALLEST_CHUNK)
-        count = min(running.unplanned, budget - len(plan.tokens), in_time)
+            least = _SMALLEST_SPARSE_CHUNK if running.is_sparse else _SMALLEST_CHUNK
+        count = min(running.unplanned, budget - len(plan.tokens), max(in_time, least))
+        if running.request.submission.images and count > 0:
+            count = fit_images(running, count, seconds_left, least, clock)
         if running.planned + count > running.tables.capacity:
-            count = self._take_blocks(running, count)
+            count = keep_images_whole(running, self._take_blocks(running, count))
             step.lacks_blocks = step.lacks_blocks or count == 0
         if count <= 0:
             return running.unplanned == 0
@@ -236,6 +242,8 @@ class Batcher:
             count = running.unplanned
             scored = count if running.request.is_scoring else 0
             seconds = self._clock.predict(count, StepCost.pairs(running.planned, count), scored)
+            images = [i for i in running.request.submission.images if i.end > running.planned]
+            seconds += sum(self._clock.image_seconds(image.tokens) for image in images)
             steps_by_time = min(seconds / STEP_SECONDS, count / _SMALLEST_CHUNK)
             steps_by_size = count / self._settings.max_num_batched_tokens
             running.is_long = max(steps_by_time, steps_by_size) > _LONG_PROMPT_STEPS

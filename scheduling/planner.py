@@ -12,6 +12,7 @@ from contracts.steps import NO_TOKEN, StepPlan, StepResult
 from kv.blocks import BlockPool
 from kv.prefix_cache import KvCache
 from scheduling.batching import Batcher
+from scheduling.images import tower_seconds
 from scheduling.queues import RequestQueues
 from scheduling.recovery.blame import CANARY, BackendStatus, FaultPolicy, Verdict
 from scheduling.request_state import Request, RunningRequest
@@ -59,6 +60,8 @@ class Planner:
         plan.to_host, plan.from_host = self.queues.pool.host.take_copies()
         first = self.clock.predict(tokens, step.pairs, step.scored, plan.copies)
         first += self.clock.cost.per_state_copy * step.state_copies
+        if plan.images:
+            first += tower_seconds(plan, self.clock)
         step.seconds = first + (plan.steps - 1) * self.clock.predict(tokens, step.pairs)
         self._sequence += 1
         self.in_flight.append(step)
@@ -148,6 +151,8 @@ class Planner:
         # The time is the first pipeline stage's, and prompts are scored on the last.
         if step.plan.from_host or (step.scored and self._settings.pipeline_parallel_size > 1):
             return
+        if step.plan.images:
+            return  # The tower's share of the time is not known.
         tokens = len(step.plan.tokens)
         if step.plan.decodes == tokens:
             self.clock.observe_decodes(tokens, step.pairs, seconds)

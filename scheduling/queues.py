@@ -180,7 +180,7 @@ class RequestQueues:
             position = running.tables.state.rewind(running.computed)
         running.computed = running.planned = position
         running.last_step = -1
-        running.is_announced = False
+        running.is_announced, running.embedded = False, None
         running.tables.forget_announcements()
         running.is_long = None
         if not running.tables.can_resume_at(position // self._block_size):
@@ -192,9 +192,12 @@ class RequestQueues:
         if submission.has_siblings and self._last_prompt:
             last, hashes = self._last_prompt
             same_prompt = last.prompt is submission.prompt or last.prompt == submission.prompt
+            same_prompt = same_prompt and last.images == submission.images
             if same_prompt and last.cache_salt == submission.cache_salt:
                 return hashes
-        hashes = BlockHashes(submission.prompt, self._block_size, submission.cache_salt)
+        hashes = BlockHashes(
+            submission.prompt, self._block_size, submission.cache_salt, submission.images
+        )
         if submission.has_siblings:
             self._last_prompt = submission, hashes
         return hashes

@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from contracts.images import Image
 from contracts.requests import PromptReport, Submission
 from kv.hashes import BlockHashes
 from kv.tables import BlockTables
@@ -83,6 +84,7 @@ class RunningRequest:
     sealed_end: int = 0
     # The positions in its prompt, in order, at which it leaves snapshots for other requests.
     snapshot_points: list[int] = field(default_factory=list)
+    embedded: Image | None = None  # the last of its images that the workers were sent
     is_live: bool = True  # False once it has given up its slot and blocks
     is_announced: bool = False  # whether the workers know that it has the slot
     last_step: int = -1  # the sequence number of the latest plan that it is in

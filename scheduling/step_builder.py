@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from contracts.steps import LAST_SAMPLED, NewRequest, Scoring, StepCost, StepPlan
+from scheduling.images import add_images, rope_shift
 from scheduling.request_state import RunningRequest
 
 # Once a plan has this many entries of block tables, requests that are new to the workers wait for
@@ -76,6 +77,8 @@ class Step:
         plan.slots.append(running.slot)
         plan.starts.append(start)
         plan.counts.append(count)
+        if request.submission.images:
+            add_images(plan, index, running, count)
         if end == len(request.tokens):
             plan.sampled.append(index)
         if request.is_scoring and (following := request.tokens[start + 1 : end + 1]):
@@ -98,5 +101,11 @@ def _new_request(running: RunningRequest) -> NewRequest:
     tokens = running.request.tokens[:] if sampling.penalties or sampling.is_masked else array("i")
     early_stops = submission.stop_tokens if sampling.min_tokens else frozenset()
     return NewRequest(
-        running.slot, sampling, len(submission.prompt), tokens, early_stops, running.sealed_end
+        running.slot,
+        sampling,
+        len(submission.prompt),
+        tokens,
+        early_stops,
+        running.sealed_end,
+        rope_shift=rope_shift(running),
     )

@@ -23,6 +23,10 @@ class StepClock:
         computing = self._slowdown * self.cost.seconds(tokens, pairs, scored)
         return computing + self.cost.per_copy * copies
 
+    def image_seconds(self, tokens: int) -> float:
+        """The tower replays no CUDA graphs, so quick steps say nothing of it."""
+        return max(self._slowdown, 1.0) * self.cost.image.seconds(tokens)
+
     def observe(self, tokens: int, pairs: float, scored: int, seconds: float) -> None:
         ratio = seconds / self.cost.seconds(tokens, pairs, scored)
         # Small steps say little about the large ones that the cap and the deadline are for.

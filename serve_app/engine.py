@@ -99,6 +99,8 @@ class Engine:
             await self._owner.stop()
             raise
         self._supervising = start_watched(self._owner.wait(), reporter.on_crash)
+        if reason := model.result().why_text_only:
+            log.info(f"This model takes no images, because {reason}.")
         reporter.publish(model=model.result())
         gc.freeze()
 

@@ -14,11 +14,13 @@ import torch
 
 from attention.choice import GATHERED_KEYS
 from contracts.arithmetic import ceil_div
+from contracts.images import ImageChunk
 from contracts.requests import Penalties, Sampling
 from contracts.steps import LAST_SAMPLED, NewRequest, Scoring, StepCost, StepPlan
 from execution.graphs import graph_sizes
 from execution.runner import Runner
 from execution.sampling.scores import SCORED_ROWS
+from execution.startup.tower_cost import SMALL_IMAGE_TOKENS, made_up_image, measure_tower
 from kv.blocks import SCRATCH_BLOCK
 
 _SLOW_LINK = 4e9  # bytes a second to the host, as on a card with few PCIe lanes
@@ -48,6 +50,17 @@ def made_up_plan(
         sampled=slots,
         new_requests=[NewRequest(slot, sampling, prompt_length) for slot in slots],
     )
+
+
+def _run_image(runner: Runner, tokens: int, is_last: bool = False) -> None:
+    """A step with an image of about so many tokens, at the context's start or its end."""
+    setup = runner.setup
+    if setup.model.tower and setup.device.is_gpu:
+        image = made_up_image(setup.model.tower, min(tokens, setup.context))
+        count = min(image.tokens, setup.step_tokens, setup.context)
+        start = setup.context - count if is_last else 0
+        images = [ImageChunk(0, replace(image, start=start), is_new=True)]
+        runner.launch(replace(made_up_plan(runner, [(start, count)]), images=images)).wait()
 
 
 def load_kernels(runner: Runner) -> None:
@@ -81,6 +94,7 @@ def load_kernels(runner: Runner) -> None:
             for chunk in group.warm_up_chunks(setup.context, setup.step_tokens)
         ]
     _use_kernels(runner, plans)
+    _run_image(runner, SMALL_IMAGE_TOKENS)
 
 
 def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
@@ -96,6 +110,7 @@ def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
 def run_largest_step(runner: Runner) -> None:
     """The most tokens and the most logits, with a chunk at the end of the context."""
     setup = runner.setup
+    _run_image(runner, setup.context, is_last=True)
     chunks = _filling(runner, setup.step_tokens, decodes=setup.settings.max_num_seqs)
     # Deep enough in all for backends that gather keys to gather their most.
     depth = ceil_div(GATHERED_KEYS, len(chunks))
@@ -126,7 +141,8 @@ def measure_cost(runner: Runner) -> StepCost:
     per_copy = setup.pool_layout.block_bytes / _SLOW_LINK
     state_bytes = setup.state_blocks * setup.pool_layout.block_bytes
     per_state_copy = state_bytes / (_SLOW_GPU_COPY if setup.device.is_gpu else _SLOW_CPU_COPY)
-    return StepCost(fixed, per_token, per_pair, per_copy, per_scored, per_state_copy)
+    image = measure_tower(runner)
+    return StepCost(fixed, per_token, per_pair, per_copy, per_scored, per_state_copy, image)
 
 
 def capture_graphs(runner: Runner) -> None:

@@ -17,6 +17,7 @@ from modeling.checkpoint.quantized.config import describe_quantization
 from modeling.checkpoint.tied_head import has_own_head
 from modeling.layers.dual_chunk import with_dual_chunk
 from modeling.spec import ModelSpec
+from modeling.vision.families import describe_tower
 
 if TYPE_CHECKING:
     from modeling.checkpoint.hub import Repository
@@ -117,9 +118,12 @@ def read_quantization(settings: Settings) -> Quantization | None:
 def read_model_spec(settings: Settings) -> ModelSpec:
     config = _transformers_config(settings)
     folder = model_folder(settings)
+    tower = describe_tower(config, _processor_config(folder), weight_map(folder), settings)
     model = replace(
         models.describe(config),
         quantization=read_quantization(settings),
+        tower=None if isinstance(tower, str) else tower,
+        why_text_only=tower if isinstance(tower, str) else "",
         commit=None if _is_folder(settings.model) else folder.name,
     )
     loads_weights = settings.load_format != "dummy"
@@ -132,6 +136,13 @@ def read_model_spec(settings: Settings) -> ModelSpec:
     if entry := getattr(config.get_text_config(), "dual_chunk_attention_config", None):
         model = with_dual_chunk(model, entry, folder, settings.sparse_prefill)
     return model
+
+
+def _processor_config(folder: Path) -> dict[str, Any] | None:
+    """The image processor's settings, from where transformers 5 saves them, or else version 4."""
+    newer, older = folder / "processor_config.json", folder / "preprocessor_config.json"
+    found = read_json(newer).get("image_processor") if newer.exists() else None
+    return found or (read_json(older) if older.exists() else None)
 
 
 def _transformers_config(settings: Settings) -> Any:

@@ -27,6 +27,8 @@ Tensors = dict[str, Tensor]
 def checkpoint_warnings(checkpoint: Checkpoint, model: ModelSpec) -> list[str]:
     """Where the whole checkpoint and its config disagree."""
     names = {name for name in checkpoint.names if not name.startswith(model.skipped_tensors)}
+    if model.tower:
+        names |= {name for name in checkpoint.names if name.startswith(model.tower.prefixes)}
     if model.head.tied:
         names.discard(HEAD)
     audit = audit_tensors(weight_table(model, whole_model(model)), names)

@@ -30,7 +30,7 @@ Describe = Callable[[llama.Config], ModelSpec]
 
 
 def _wrapped(describe_text: Describe, *text_types: str, may_tie: bool = False) -> Describe:
-    """For a checkpoint with a vision tower, of which only the text model is loaded.
+    """For a checkpoint with a vision tower, whose text model this describes.
 
     With `may_tie`, the wrapper's own config can tie the head to the embedding.
     """
@@ -65,6 +65,7 @@ ARCHITECTURES: dict[str, Describe] = {
     "GlmForCausalLM": glm.describe,
     "GptOssForCausalLM": gpt_oss.describe,
     "GraniteMoeForCausalLM": granite_moe.describe,
+    "Idefics3ForConditionalGeneration": _wrapped(llama.describe, "llama", may_tie=True),
     "KimiK25ForConditionalGeneration": _KIMI_K25,
     "Kimi_K25ForConditionalGeneration": _KIMI_K25,
     "LlamaForCausalLM": llama.describe,

@@ -18,7 +18,7 @@ TEMPLATE = (
     "{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{{ opening }}{% endif %}"
 )
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 96,
     "intermediate_size": 160,
@@ -116,7 +116,7 @@ def write_model(folder, variant, published_layout=True, **changes):
     family, settings = VARIANTS[variant]
     torch.manual_seed(0)
     model_class = getattr(transformers, f"{family}ForCausalLM")
-    model = model_class(model_class.config_class(**_SHAPE | settings | changes))
+    model = model_class(model_class.config_class(**SHAPE | settings | changes))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # gains start at 1 and biases at 0, which would hide mistakes

@@ -115,7 +115,7 @@ _QWEN_TOWER = {
 }
 
 
-def _wrapper(name, model_type, text):
+def wrapper(name, model_type, text):
     architectures = [f"{name}ForConditionalGeneration"]
     return {"architectures": architectures, "model_type": model_type, "text_config": text}
 
@@ -124,22 +124,22 @@ CONFIGS = {
     "deepseek-v3": _DEEPSEEK,
     # Moonlight, which has Kimi's architecture, projects its queries in one step.
     "kimi-k2": _KIMI | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
-    "kimi-k2.5": _wrapper("KimiK25", "kimi_k25", _KIMI),
+    "kimi-k2.5": wrapper("KimiK25", "kimi_k25", _KIMI),
     "glm-4.7-flash": _LATENT
     | {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite"}
     | {"rope_scaling": None, "partial_rotary_factor": 1.0},
     "gemma-4-text": _GEMMA | {"attention_bias": True},
-    "gemma-4-12b": _wrapper(
+    "gemma-4-12b": wrapper(
         "Gemma4Unified", "gemma4_unified", _GEMMA | _K_EQ_V | {"model_type": "gemma4_unified_text"}
     ),
-    "gemma-4-26b": _wrapper(
+    "gemma-4-26b": wrapper(
         "Gemma4", "gemma4", _GEMMA | _K_EQ_V | _GEMMA_EXPERTS | {"moe_intermediate_size": 64}
     ),
     "gpt-oss-16-bit": _GPT_OSS,
     "gpt-oss": _GPT_OSS
     | {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": _NOT_MXFP4}},
-    "qwen3.5": _wrapper("Qwen3_5", "qwen3_5", _QWEN) | _QWEN_TOWER | {"tie_word_embeddings": True},
-    "qwen3.5-moe": _wrapper("Qwen3_5Moe", "qwen3_5_moe", _QWEN_MOE) | _QWEN_TOWER,
+    "qwen3.5": wrapper("Qwen3_5", "qwen3_5", _QWEN) | _QWEN_TOWER | {"tie_word_embeddings": True},
+    "qwen3.5-moe": wrapper("Qwen3_5Moe", "qwen3_5_moe", _QWEN_MOE) | _QWEN_TOWER,
     "qwen3.5-odd-sizes": _QWEN
     | {"architectures": ["Qwen3_5ForCausalLM"], "attention_bias": True, "linear_conv_kernel_dim": 3}
     | {"linear_num_key_heads": 3, "linear_num_value_heads": 9, "linear_value_head_dim": 20},
@@ -175,7 +175,7 @@ class Published:
         self.tensors = {}
         for name, tensor in self.reference.state_dict().items():
             if "lm_head" not in name or not self.reference.config.tie_word_embeddings:
-                _randomize(name, tensor)
+                randomize(name, tensor)
                 self.tensors |= _as_published(name, tensor, config)
         self.tensors |= {name: torch.ones(1) for name in _TOWERS.get(config["model_type"], [])}
         if config.get("num_nextn_predict_layers"):
@@ -201,7 +201,7 @@ def _reference(config):
     return model_class(transformers.AutoConfig.for_model(**config)).eval()
 
 
-def _randomize(name, tensor):
+def randomize(name, tensor):
     if name.endswith("sinks"):
         tensor.normal_(2, 1)
     elif name.endswith("dt_bias"):  # Heads remember for a few tokens, or for hundreds.

@@ -201,6 +201,10 @@ def test_spellings():
     assert settings.enforce_eager and not settings.standby and settings.ranks == 2
     assert not parse("--enable_prefix_caching False M").enable_prefix_caching
     assert parse("""M --hf-overrides '{"a_b": 1}'""").hf_overrides == {"a_b": 1}
+    for limit in ("image=2,video=0", """'{"image": 2}'""", """'{"image": {"count": 2}}'"""):
+        assert parse(f"--limit-mm-per-prompt {limit} --model M").max_images == 2
+    hosts = parse("M --allowed-media-domains A.example b.example,::1").allowed_media_domains
+    assert hosts == ["a.example", "b.example", "::1"]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +213,9 @@ def test_spellings():
         ("M --max-modle-len 5", "Did you mean --max-model-len"),
         ("M --enable-lora", "no LoRA"),
         ("M --speculative-config {}", "no speculative"),
-        ("--limit-mm-per-prompt image=1 --model M", "text only"),
+        ("--limit-mm-per-prompt images=1 --model M", "limit_mm_per_prompt can't be"),
+        ("M --allowed-media-domains https://a.example", "name alone"),
+        ("M --allowed-local-media-path /data", "Send data: URLs"),
         ("M --rope-scaling {}", "in --hf-overrides"),
         ("M --ssl-keyfile=key", "reverse proxy"),
         ("M --enforce-eager=maybe", "true or false"),

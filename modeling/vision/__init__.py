@@ -1,0 +1,1 @@
+"""Vision towers: a file for each family, over transformers' own modules and processors."""

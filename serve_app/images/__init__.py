@@ -1,0 +1,1 @@
+"""Images in chats: from a URL to pixels, and to their places in the prompt."""
