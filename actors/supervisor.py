@@ -174,12 +174,13 @@ class Supervisor(Actor):
         checksums = await memory.load_weights(self._view.weight_checksums)
         self._publish(weight_checksums=checksums)
         capacity = self._view.capacity
-        if capacity is None:
+        if capacity is None or self._view.must_measure:
             # With the standby in place too, the memory that it takes is measured, not guessed.
             await asyncio.gather(*(group.start_attaching() for group in groups))
             footprints, cost = await self._active.measure()
             capacity = plan_capacity(memory.ranks, footprints)
-            self._publish(capacity=capacity, cost=cost)
+            device = max((rank.device for rank in memory.ranks), key=lambda d: d.total_bytes)
+            self._publish(capacity=capacity, cost=cost, must_measure=False, device=device)
         await memory.allocate_pools(capacity)
         for group in groups:
             group.start_warming()

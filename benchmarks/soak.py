@@ -2,10 +2,12 @@
 
     python -m benchmarks.soak --faults 100
     python -m benchmarks.soak --faults 100 --engines 2 --ingresses 2
+    python -m benchmarks.soak --faults 100 --nodes 3
     python -m benchmarks.soak --faults 0 --busy-minutes 10
 
-The last keeps every core busy with other programs, and expects no incident at all.
-It starts its own server, on a small random model.
+With `--nodes`, one engine has a rank on each. A node is killed too, and the engine goes on without
+it until a later turn brings another. The last keeps every core busy with other programs, and
+expects no incident at all. It starts its own server, on a small random model.
 """
 
 import argparse
@@ -18,13 +20,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import aiohttp
 import psutil
 
 from benchmarks.client import Answer, Client, inject, pids, request_body
+from tests.support.cluster import Cluster
 from tests.support.models import write_model
 from tests.support.server import FAULTY, Server
 
@@ -45,6 +48,9 @@ FAULTS = [("worker", fault) for fault in WORKER_FAULTS] + [
 ]
 
 
+NODE_FAULTS = [("node", "kill")] * 4
+
+
 def body(number):
     return request_body(number, prompt=20 + 13 * number, output=120)
 
@@ -59,7 +65,20 @@ def footprint(server):
     return len(processes), dict(sorted(sizes.items()))
 
 
+async def take_or_return_node(client, cluster, rng):
+    """Kill a node of a whole engine, or give a shrunk one its node back. Returns which it did."""
+    status = await client.until(lambda status: pids(status, "worker"))
+    gpus = status["engines"][0]["gpus"]
+    if is_whole := gpus["used"] == gpus["wanted"]:
+        cluster.kill(cluster.processes(cluster.node_of(rng.choice(pids(status, "worker")))))
+    else:
+        await asyncio.to_thread(cluster.add_node)
+    await client.until(lambda status: len(pids(status, "worker")) == gpus["wanted"] - is_whole, 900)
+    return "kill" if is_whole else "return"
+
+
 async def soak(client, server, args):
+    """`server` is a `Cluster` with `--nodes`."""
     rng, counts, going = random.Random(args.seed), collections.Counter(), True
     expected = [(await client.stream(Answer(body(n)))).tokens for n in range(KINDS)]
 
@@ -84,16 +103,23 @@ async def soak(client, server, args):
 
     def settled(status):
         serving = [engine for engine in status["engines"] if engine["state"] == "serving"]
-        has_standbys = len(serving) == len(pids(status, "standby")) == args.engines
+        ranks = sum(engine["gpus"]["used"] for engine in serving)
+        has_standbys = len(serving) == args.engines and len(pids(status, "standby")) == ranks
         return has_standbys and len(pids(status, "ingress")) == args.ingresses
 
     await client.until(settled)
     before = footprint(server)
     streams = [asyncio.create_task(keep_streaming()) for _ in range(8)]
+    faults = FAULTS + NODE_FAULTS if args.nodes else FAULTS
     for turn in range(args.faults):
         # One fault in four comes without waiting for the next standby.
         hasty = rng.random() < 0.25
-        role, fault = rng.choice([f for f in FAULTS if not args.roles or f[0] in args.roles])
+        role, fault = rng.choice([f for f in faults if not args.roles or f[0] in args.roles])
+        if role == "node":
+            is_ingress_struck = False
+            done = await take_or_return_node(client, server, rng)
+            print(f"{turn + 1}: {done} node; {dict(counts)}", flush=True)
+            continue
         status = await client.until(lambda s, r=role, h=hasty: pids(s, r) and (h or settled(s)))
         await asyncio.sleep(rng.uniform(0, 0.5))
         is_ingress_struck = role == "ingress"
@@ -121,14 +147,25 @@ async def soak(client, server, args):
 
 
 async def main(args):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         flags = ["--attention-backend", FAULTY, "--num-gpu-blocks-override", 120]
         flags += ["--data-parallel-size", args.engines, "--api-server-count", args.ingresses]
         flags += ["--step-timeout", 1.5] if args.faults else []
-        with Server(write_model(Path(folder), "llama"), *flags) as server:
-            os.environ["STILLUP_FAULT_DIR"] = str(server.faults)
-            async with Client(f"http://127.0.0.1:{server.port}") as client:
-                return await soak(client, server, args)
+        model = write_model(Path(folder), "llama")
+        if args.nodes:
+            cluster = stack.enter_context(Cluster())
+            for _ in range(args.nodes):
+                cluster.add_node()
+            flags += ["--ray-address", cluster.address, "-tp", args.nodes]
+            flags += ["--min-gpus", args.nodes - 1, "--regrow-delay", 1]
+            server = stack.enter_context(Server(model, *flags, env=cluster.env))
+            target, faults = cluster, cluster.api.faults
+        else:
+            target = server = stack.enter_context(Server(model, *flags))
+            faults = server.faults
+        os.environ["STILLUP_FAULT_DIR"] = str(faults)
+        async with Client(f"http://127.0.0.1:{server.port}") as client:
+            return await soak(client, target, args)
 
 
 if __name__ == "__main__":
@@ -136,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--engines", type=int, default=1)
     parser.add_argument("--ingresses", type=int, default=1)
+    parser.add_argument("--nodes", type=int, default=0, help="at least 2, with one engine")
     parser.add_argument("--roles", nargs="+", help="strike only these, such as engine ingress")
     parser.add_argument("--busy-minutes", type=float, default=0)
     parser.add_argument("--seed", type=int, default=0)

@@ -31,7 +31,7 @@ CacheKind = PagedKind | StateCache
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The KV pool's size. It is fixed by the first start, and reused by every rebuild."""
+    """The KV pool's size. It is fixed by a topology's first start, and reused by every rebuild."""
 
     blocks: int
     context: int

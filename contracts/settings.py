@@ -16,10 +16,12 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
 )
 
 from contracts import vllm_flags
 from contracts.errors import StartupError
+from contracts.shard import Topology
 
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -123,6 +125,13 @@ def _hosts(value: Any) -> Any:
         if not re.fullmatch(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:]*", host):
             raise ValueError("write each host's name alone, with no scheme, port or wildcard")
     return hosts
+
+
+def _at_most_ranks(gpus: int | None, info: ValidationInfo) -> int | None:
+    sizes = [info.data.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline")]
+    if gpus and sizes[0] and sizes[1] and gpus > sizes[0] * sizes[1]:
+        raise ValueError(f"the parallel sizes give an engine only {sizes[0] * sizes[1]}")
+    return gpus
 
 
 def _listed(value: Any) -> Any:
@@ -340,14 +349,41 @@ class Settings(BaseModel):
     """Keep a warm group of workers to take over after a fault."""
     step_timeout: Seconds | None = None
     """The least time a step gets before it counts as hung. Default: 1 s on GPUs, 5 s on CPUs."""
+    min_gpus: Annotated[Size | None, AfterValidator(_at_most_ranks)] = None
+    """An engine that lacks GPUs and finds no spare goes on with as few as this, and grows back
+    when they return. Default: it waits for all."""
+    regrow_delay: Annotated[float, Field(ge=0)] = 30.0
+    """Seconds that GPUs must be back before a shrunk engine pauses to grow."""
     recovery_timeout: Seconds = 300.0
     """Seconds that requests wait for a recovery before they get an error."""
     drain_timeout: Seconds = 600.0
     """Seconds that open streams get to finish at shutdown."""
 
+    _is_shrunk: bool = False
+
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+        return self.topology.gpus
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    def on(self, topology: Topology) -> "Settings":
+        """These settings, for an engine that may have fewer GPUs than they ask for."""
+        moved = self.model_copy(
+            update={
+                "tensor_parallel_size": topology.tp_size,
+                "pipeline_parallel_size": topology.stages,
+            }
+        )
+        moved._is_shrunk = topology != self.topology
+        return moved
+
+    @property
+    def is_shrunk(self) -> bool:
+        """If so, the sizes that they ask of the KV pool and the context are only upper limits."""
+        return self._is_shrunk
 
     @property
     def names(self) -> list[str]:

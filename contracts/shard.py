@@ -1,6 +1,19 @@
-"""One rank's place in its group."""
+"""The shape of a group of ranks, and one rank's place in it."""
 
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    tp_size: int
+    stages: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp_size * self.stages
+
+    def __str__(self) -> str:
+        return f"TP {self.tp_size}" + (f" x PP {self.stages}" if self.stages > 1 else "")
 
 
 @dataclass(frozen=True, slots=True)

@@ -190,6 +190,7 @@ class _EngineGauges(_Labelled):
         assert view.capacity
         blocks = view.capacity.blocks
         usage = load.used_blocks / blocks
+        gpus = (view.shrunk_to or settings.topology).gpus
         has_standby = any(actor.role == "standby" for actor in view.actors)
         for name, text, value in (
             ("vllm:num_requests_running", "Requests being computed.", load.running),
@@ -197,6 +198,8 @@ class _EngineGauges(_Labelled):
             ("vllm:kv_cache_usage_perc", "The share of KV held, 0 to 1.", usage),
             ("stillup:healthy", "1 while the engine can make progress.", is_healthy),
             ("stillup:standby_ready", "1 while a standby group is warm.", has_standby),
+            ("stillup:gpus_used", "The GPUs that the engine runs on.", gpus),
+            ("stillup:gpus_wanted", "The GPUs that its settings ask for.", settings.ranks),
         ):
             self._gauge(name, text).set(value)
         names = ("block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching")

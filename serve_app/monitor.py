@@ -11,7 +11,7 @@ from contracts.monitoring import ActorStatus, Load, Process, Role
 from serve_app.fleet.engine_link import EngineLink
 from serve_app.fleet.fleet import Fleet
 from serve_app.fleet.peers import Peer
-from serve_app.fleet.reports import Entry
+from serve_app.fleet.reports import EngineReport, Entry
 from serve_app.fleet.served_model import ServedModel
 from serve_app.metrics import Scrape, Totals, engine_gauges, fleet_metrics
 
@@ -188,6 +188,8 @@ def _describe_engine(link: EngineLink, load: Load) -> Json:
         "epoch": link.report.view.epoch,
         "requests": {"running": load.running, "waiting": load.waiting},
         "kv": {"total_blocks": link.blocks, "used_blocks": load.used_blocks},
+        "gpus": _describe_gpus(link.report),
+        "max_model_len": link.context,
     }
 
 
@@ -200,4 +202,14 @@ def _describe_starting(peer: Peer) -> Json:
         "epoch": 0,
         "requests": {"running": 0, "waiting": 0},
         "kv": {"total_blocks": 0, "used_blocks": 0},
+        "gpus": _describe_gpus(peer.report),
+        "max_model_len": None,
+    }
+
+
+def _describe_gpus(report: EngineReport) -> Json:
+    return {
+        "used": report.topology.gpus,
+        "wanted": report.settings.ranks,
+        "topology": str(report.topology),
     }

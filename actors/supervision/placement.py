@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -19,6 +20,8 @@ from actors.supervision.child import spawn
 from actors.supervision.waiting import abandon, within
 from contracts.errors import StartupError
 from contracts.settings import Settings
+from contracts.shard import Topology
+from scheduling.recovery.topologies import place_ranks
 
 _REMINDER_SECONDS = 10.0
 _ACTOR_START_SECONDS = 60.0  # on a busy host; an actor that takes longer has found no free GPU
@@ -29,7 +32,7 @@ _BUSY_SECONDS = 30.0  # for another engine to leave, on a cluster that can't gro
 class Placement:
     group: PlacementGroup
     resource: str  # "GPU" or "CPU"; each rank takes one
-    bundle_of_rank: list[int]
+    bundle_of_rank: list[int]  # A shrunk engine leaves some of the group unused.
 
     @property
     def ranks(self) -> int:
@@ -44,6 +47,35 @@ class Placement:
     def release(self) -> None:
         ray.util.remove_placement_group(self.group)
 
+    def reserved(self) -> Counter[str]:
+        """The group's devices on each node that is alive."""
+        return Counter(node for _, node in self._devices())
+
+    def has_lost_node(self) -> bool:
+        return not {bundle for bundle, _ in self._devices()}.issuperset(self.bundle_of_rank)
+
+    def rearranged(self, topology: Topology) -> "Placement | None":
+        """Other ranks in the same group, if it has enough devices left."""
+        # Other things being equal, the bundles that have served are taken first.
+        devices = sorted(self._devices(), key=lambda device: device[0] not in self.bundle_of_rank)
+        if len(devices) < topology.gpus:
+            return None
+        bundles: dict[str, list[int]] = {}
+        for bundle, node in devices:
+            bundles.setdefault(node, []).append(bundle)
+        nodes = place_ranks({node: len(own) for node, own in bundles.items()}, topology)
+        return replace(self, bundle_of_rank=[bundles[node].pop(0) for node in nodes])
+
+    def _devices(self) -> list[tuple[int, str]]:
+        """The bundle and node of each. A lost node's are left out until Ray finds another."""
+        table = ray.util.placement_group_table(self.group)
+        return [
+            (bundle, node)
+            for bundle, node in sorted(table["bundles_to_node_id"].items())
+            for _ in range(int(table["bundles"][bundle][self.resource]))
+            if node
+        ]
+
 
 def decide_device(settings: Settings) -> Settings:
     if settings.device != "auto":
@@ -52,19 +84,20 @@ def decide_device(settings: Settings) -> Settings:
     return settings.model_copy(update={"device": device})
 
 
+def resource_of(settings: Settings) -> str:
+    return "GPU" if settings.device == "cuda" else "CPU"
+
+
+def free_by_node(resource: str) -> Counter[str]:
+    nodes = available_resources_per_node()
+    return Counter({node: int(free.get(resource, 0)) for node, free in nodes.items()})
+
+
 def plan_bundles(free: Sequence[int], tp_size: int, stages: int) -> list[int]:
     """Bundle sizes in rank order: a whole stage where a node has room, else each node's share."""
-    free, bundles = sorted(free), []
-    for _ in range(stages):
-        missing = tp_size
-        while missing:
-            roomy = [n for n, count in enumerate(free) if count >= missing]
-            node = roomy[0] if roomy else len(free) - 1
-            bundles.append(min(missing, free[node]))
-            free[node] -= bundles[-1]
-            missing -= bundles[-1]
-            free.sort()
-    return bundles
+    nodes = place_ranks(dict(enumerate(free)), Topology(tp_size, stages))
+    places = [(rank // tp_size, node) for rank, node in enumerate(nodes)]
+    return list(Counter(places).values())
 
 
 def split_stages(node_of_rank: Sequence[str], tp_size: int) -> list[int]:
@@ -79,12 +112,12 @@ async def reserve(settings: Settings, timeout: float = 0.0) -> Placement:
 
     The caller must be the Serve replica: Ray frees a placement group with no other actor.
     """
-    resource = "GPU" if settings.device == "cuda" else "CPU"
+    resource = resource_of(settings)
     tp_size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     growth = (state.get_max_resources_from_cluster_config() or {}).get(resource, 0)
     started = time.monotonic()
     while True:
-        free = [int(node.get(resource, 0)) for node in available_resources_per_node().values()]
+        free = list(free_by_node(resource).values())
         total = int(ray.cluster_resources().get(resource, 0))
         shortage = (
             f"The engine needs {settings.ranks} {resource}s ({tp_size} tensor-parallel x {stages} "

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from contracts.cache_kinds import Capacity
+from contracts.hardware import Device
 from contracts.monitoring import ActorStatus, Incident, Phase, Process
-from contracts.shard import Shard
+from contracts.shard import Shard, Topology
 from contracts.steps import StepCost
 
 # By shard and dtype, since a rebuild on other GPUs may hold the same weights in another way.
@@ -22,6 +23,9 @@ class View:
     epoch: int = 0
     capacity: Capacity | None = None
     cost: StepCost | None = None
+    must_measure: bool = False  # Those two are still another topology's.
+    shrunk_to: Topology | None = None  # while it has fewer GPUs than its settings ask for
+    device: Device | None = None  # its largest, with which other topologies are planned
     scheduler: Any = None  # its actor handle, once it takes requests
     actors: list[ActorStatus] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)

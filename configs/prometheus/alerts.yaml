@@ -35,6 +35,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.engine }} has no warm standby, so a fault would pause longer."}
+      - alert: StillupRunsOnFewerGPUs
+        expr: stillup:gpus_wanted - stillup:gpus_used > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.engine }} goes on without {{ $value }} of its GPUs. /status has the cause."}
       - alert: StillupQueueIsSlow
         expr: histogram_quantile(0.9, rate(vllm:request_queue_time_seconds_bucket[5m])) > 10
         for: 10m

@@ -25,7 +25,8 @@ def plan_capacity(ranks: Sequence[RankSetup], footprints: Sequence[Footprint]) -
             f"The KV pool has {blocks} blocks, but one request needs {reserved} for its recurrent "
             f"state and snapshots alone. {_way_to_more_blocks(ranks[0])}"
         )
-    if held < wanted and settings.max_model_len and not settings.num_gpu_blocks_override:
+    may_be_shorter = settings.num_gpu_blocks_override or settings.is_shrunk
+    if held < wanted and settings.max_model_len and not may_be_shorter:
         more = _way_to_more_blocks(ranks[0]).replace("Raise", "Or raise")
         raise StartupError(
             f"max_model_len is {wanted}, but the KV pool can hold at most {held} tokens. "
@@ -67,6 +68,8 @@ def _blocks_that_fit(rank: RankSetup, footprint: Footprint) -> int:
         blocks = room
     else:
         blocks = min(room, int(settings.cpu_kv_cache_gib * GIB) // block_bytes)
+    if settings.is_shrunk:
+        blocks = min(blocks, room)
     if not 0 < blocks <= room:
         pool = f"{max(blocks, 1) * block_bytes / GIB:.2f} GiB for the KV pool"
         way_out = _SMALLER if device.is_gpu else "Use a smaller model, or dtype bfloat16."

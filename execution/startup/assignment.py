@@ -7,7 +7,7 @@ from contracts.errors import StartupError
 from contracts.hardware import Device
 from contracts.settings import Settings
 from execution.memory.capacity import plan_capacity
-from execution.memory.footprint import Footprint
+from execution.memory.footprint import Footprint, estimate_footprint
 from execution.rank_setup import RankSetup
 from kv.layout import paged_kinds
 from modeling.parallel.sharding import plan_shards
@@ -43,6 +43,22 @@ def plan_ranks(settings: Settings, model: ModelSpec, devices: Sequence[Device]) 
         _ = rank.backends  # This refuses a named backend that doesn't suit the device.
     plan_capacity(ranks, [Footprint()] * len(ranks))
     return ranks
+
+
+def can_run(settings: Settings, model: ModelSpec, device: Device | None) -> bool:
+    """Whether it would start on such devices. With none to go by, whether the model splits so."""
+    try:
+        if device is None:
+            stages = [1] * settings.pipeline_parallel_size
+            plan_shards(
+                model, settings.tensor_parallel_size, stages, settings.enable_expert_parallel
+            )
+        else:
+            ranks = plan_ranks(settings, model, [device] * settings.ranks)
+            plan_capacity(ranks, [estimate_footprint(rank) for rank in ranks])
+    except StartupError:
+        return False
+    return True
 
 
 def choose_dtype(asked: str, model: ModelSpec, devices: Sequence[Device]) -> str:

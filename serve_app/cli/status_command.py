@@ -31,8 +31,13 @@ def show(url: str, api_key: str | None) -> None:
     for prefill in status["prefills"]:
         load += f"\nLong prompt: {prefill['computed']:,} of {prefill['tokens']:,} tokens computed"
     console.print(load, end="\n\n")
-    engines = [e | e["requests"] | {"kv": _share(e["kv"])} for e in status["engines"]]
-    console.print(_table(engines, "replica", "model", "state", "running", "waiting", "kv"))
+    engines = [
+        e
+        | e["requests"]
+        | {"kv": _share(e["kv"]), "gpus": "{used} of {wanted}".format(**e["gpus"])}
+        for e in status["engines"]
+    ]
+    console.print(_table(engines, "replica", "model", "state", "gpus", "running", "waiting", "kv"))
     console.print()
     columns = "role", "replica", "rank", "node", "pid", "device", "attention"
     console.print(_table(status["actors"], *columns))

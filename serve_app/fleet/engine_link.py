@@ -8,12 +8,14 @@ from typing import NamedTuple
 from ray.exceptions import RayError
 
 from actors.base import log
+from contracts.cache_kinds import Capacity
 from contracts.monitoring import Load
 from serve_app.fleet.handover import Condition
 from serve_app.fleet.peers import Peer
 from serve_app.fleet.reports import EngineReport
 from serve_app.fleet.routing import PrefixIndex
 from serve_app.fleet.scheduler_link import LinkEvents, SchedulerLink
+from serve_app.fleet.streams import Stream
 from serve_app.metrics import RequestMetrics, Totals
 
 _LOAD_SECONDS = 1.0
@@ -36,9 +38,7 @@ class EngineLink:
     def __init__(self, peer: Peer, home: Home) -> None:
         """`peer` must have started."""
         self.peer, self._home = peer, home
-        settings, capacity = self.report.settings, self.report.view.capacity
-        assert capacity
-        self.context, self.blocks = capacity.context, capacity.blocks
+        settings, capacity = self.report.settings, self._capacity
         self.metrics = RequestMetrics(settings.names[0], peer.id, home.totals)
         blocks = capacity.blocks + capacity.host_blocks
         self.prefixes = PrefixIndex(blocks * settings.block_size // len(capacity.groups))
@@ -55,6 +55,25 @@ class EngineLink:
     @property
     def report(self) -> EngineReport:
         return self.peer.report
+
+    @property
+    def is_shrunk(self) -> bool:
+        """Also while it grows, until it has measured its new pool."""
+        return self.report.view.shrunk_to is not None or self.report.view.must_measure
+
+    @property
+    def context(self) -> int:
+        return self._capacity.context
+
+    @property
+    def blocks(self) -> int:
+        return self._capacity.blocks
+
+    def has_room_for(self, stream: Stream) -> bool:
+        """A shrunk engine takes a stream as far as it can, since most end before their limit."""
+        if self.is_shrunk:
+            return self.context > stream.length
+        return self.context >= stream.submission.max_length
 
     @property
     def open_requests(self) -> int:
@@ -100,7 +119,8 @@ class EngineLink:
 
     def update(self) -> None:
         """Take in the peer's latest report."""
-        self.scheduler.connect(None if self.is_released else self.report.view.scheduler)
+        scheduler = None if self.is_released else self.report.view.scheduler
+        self.scheduler.connect(scheduler, self.context)
         if self._is_serving or not (self._outage or self._overdue):
             self._restart_outage_clock()
 
@@ -117,6 +137,11 @@ class EngineLink:
         with contextlib.suppress(RayError, TimeoutError):
             self._load = await asyncio.wait_for(scheduler.load.remote(), _LOAD_SECONDS)
         return self._load
+
+    @property
+    def _capacity(self) -> Capacity:
+        assert self.report.view.capacity
+        return self.report.view.capacity
 
     @property
     def _is_serving(self) -> bool:

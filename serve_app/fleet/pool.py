@@ -27,7 +27,7 @@ class EnginePool:
         assert report.model
         self.settings, self.model, self.text = report.settings, report.model, text
         self.names = self.settings.names
-        self.context = first.context  # the shortest of its engines'
+        self.context = first.context  # the shortest of its engines', were none of them shrunk
         self.request_ids = itertools.count()
         # With one seed for all ingresses, requests to two of them would get the same samples.
         seed = self.settings.seed
@@ -59,6 +59,8 @@ class EnginePool:
             raise RequestError(self.refusal, 503)
         if links and all(link.condition is Condition.FAILED for link in links):
             raise RequestError(links[0].unavailable_reason() or "", 503)
+        if error := self._shortage(max(map(len, prompts))):
+            raise error
         room = (self.settings.max_num_seqs + self.settings.max_queued_requests) * max(1, len(links))
         if len(self._unplaced) + sum(link.open_requests for link in links) + count > room:
             raise RequestError("The queue is full. Try again shortly.", 429, code="queue_full")
@@ -99,7 +101,7 @@ class EnginePool:
 
     def add(self, link: EngineLink) -> None:
         self.links.append(link)
-        self.context = min(link.context for link in self.links)
+        self._update_context()
 
     def remove(self, link: EngineLink) -> list[Stream]:
         """Returns the streams that it leaves behind, which the next `review` places."""
@@ -111,7 +113,11 @@ class EnginePool:
 
     def review(self) -> None:
         """Move streams to better engines, and let go of leaving engines that have none."""
+        self._update_context()
         for link in self.links:
+            while link.scheduler.outgrown:
+                link.scheduler.close(stream := link.scheduler.outgrown.pop())
+                self._place(stream)
             if link.condition > Condition.SWAPPING:
                 self._review_streams_on(link)
         for stream in list(self._unplaced):
@@ -129,14 +135,32 @@ class EnginePool:
     def _usable(self) -> list[EngineLink]:
         return [link for link in self.links if not link.is_released]
 
+    def _update_context(self) -> None:
+        """Shrinking leaves it, so that no answer is cut short as if it had reached its limit."""
+        whole = [link.context for link in self.links if not link.is_shrunk]
+        shrunk = [link.context for link in self.links if link.is_shrunk]
+        self.context = min(whole) if whole else max([self.context, *shrunk])
+
+    def _shortage(self, tokens: int) -> RequestError | None:
+        """The error for a request this long, if only the loss of GPUs has left it no room."""
+        link = max(self._usable(), key=lambda link: link.context, default=None)
+        if link is None or not link.is_shrunk or link.context > tokens:
+            return None
+        message = (
+            f"The engine is running on {link.report.topology.gpus} of its {self.settings.ranks} "
+            f"GPUs, which shortens its context to {link.context} tokens. This request has "
+            f"{tokens}, and needs more. Shorten it, or try again once the GPUs are back."
+        )
+        return RequestError(message, 503, code="context_shrunk")
+
     def _conditions_for(self, stream: Stream) -> dict[EngineLink, Condition]:
         """Of the engines that it fits. Those on unlike GPUs may have unlike contexts."""
-        length = stream.submission.max_length
-        return {link: link.condition for link in self._usable() if link.context >= length}
+        return {link: link.condition for link in self._usable() if link.has_room_for(stream)}
 
     def _review_streams_on(self, link: EngineLink) -> None:
         for stream in list(link.scheduler.ids):
-            match fate(link.condition, min(self._conditions_for(stream).values())):
+            best = min(self._conditions_for(stream).values(), default=link.condition)
+            match fate(link.condition, best):
                 case Fate.MOVE:
                     link.scheduler.close(stream)
                     self._place(stream)
@@ -162,7 +186,9 @@ class EnginePool:
 
     def _wait(self, stream: Stream) -> None:
         now, seconds = time.monotonic(), self.settings.recovery_timeout
-        if now - self._unplaced.setdefault(stream, now) > seconds:
+        if error := self._shortage(stream.length):
+            self._fail(stream, error)
+        elif now - self._unplaced.setdefault(stream, now) > seconds:
             message = f"The engine was lost, and no other took its place within {seconds:g} s."
             self._fail(stream, RequestError(message, 503))
 

@@ -8,6 +8,7 @@ from actors.supervision.incidents import MAX_INCIDENTS, timestamp
 from actors.supervision.view import View
 from contracts.monitoring import Incident, Role
 from contracts.settings import Settings
+from contracts.shard import Topology
 from modeling.spec import ModelSpec
 
 
@@ -65,6 +66,10 @@ class EngineReport:
     @property
     def has_started(self) -> bool:
         return self.model is not None
+
+    @property
+    def topology(self) -> Topology:
+        return self.view.shrunk_to or self.settings.topology
 
 
 @dataclass(frozen=True)

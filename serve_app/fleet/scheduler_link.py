@@ -27,7 +27,7 @@ _FAILURES_TO_REPORT = 20
 class LinkEvents(NamedTuple):
     progress: Callable[[], None]
     failed_call: Callable[[], None]
-    change: Callable[[], None]  # `error` has appeared or gone away
+    change: Callable[[], None]  # `error` has appeared or gone away, or a stream is `outgrown`
     crash: Callable[[BaseException], None]
 
 
@@ -58,6 +58,9 @@ class SchedulerLink:
         self._cancelled: list[int] = []
         self._changed = asyncio.Event()
         self._scheduler: Any = None
+        self._context = 0
+        # Streams that have filled the engine's context but not their own, until they are moved.
+        self.outgrown: list[Stream] = []
         self._loops: list[asyncio.Task[None]] = []
         self._errors: dict[str, str] = {}  # by the name of each call that keeps failing
 
@@ -85,7 +88,7 @@ class SchedulerLink:
             self._cancelled.append(request_id)
             self._changed.set()
 
-    def connect(self, scheduler: Any) -> None:
+    def connect(self, scheduler: Any, context: int = 0) -> None:
         """Use this scheduler, or none for now. A new one is sent every open request."""
         if scheduler == self._scheduler:
             return
@@ -95,6 +98,8 @@ class SchedulerLink:
         self._scheduler, self._unsent, self._cancelled = scheduler, dict(self._open), []
         self._prefixes.clear()
         if scheduler is not None:
+            self._context = context
+            self.outgrown = [stream for stream in self.ids if stream.length >= context]
             self._changed.set()
             loops = self._submit(scheduler), self._collect(scheduler)
             self._loops = [start_watched(loop, self._events.crash) for loop in loops]
@@ -106,7 +111,12 @@ class SchedulerLink:
             streams, cancelled, prefixes = self._unsent, self._cancelled, self._unsent_prefixes
             self._unsent, self._cancelled, self._unsent_prefixes = {}, [], []
             submissions = [
-                replace(stream.submission, id=request_id, answer=stream.answer)
+                replace(
+                    stream.submission,
+                    id=request_id,
+                    answer=stream.answer,
+                    max_length=min(stream.submission.max_length, self._context),
+                )
                 for request_id, stream in streams.items()
             ]
             arguments = batch, submissions, cancelled, self._ingress, prefixes
@@ -144,6 +154,8 @@ class SchedulerLink:
             batch = list(map(Progress._make, zip(*reply.columns, strict=True)))
             self._deliver(batch, asyncio.get_running_loop().time())
             self._events.progress()
+            if self.outgrown:
+                self._events.change()
 
     async def _before_retry(self, call: str, error: RayError, earlier_failures: int) -> None:
         """The scheduler may well be alive. If it is not, `connect` ends the retries."""
@@ -183,6 +195,9 @@ class SchedulerLink:
                 metrics.token_gap.observe(gaps.setdefault(progress.id, gap))
             if progress.token is not None:
                 tokens += 1
+            if progress.finish == "length" and self._context < stream.submission.max_length:
+                progress = progress._replace(finish=None)
+                self.outgrown.append(stream)
             stream.receive(progress, now, interval)
             if stream.finish:
                 del self._open[progress.id], self.ids[stream]

@@ -27,6 +27,10 @@ class Stream:
         self._woken_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def length(self) -> int:
+        return len(self.submission.prompt) + len(self.answer)
+
     def receive(self, progress: Progress, now: float, interval: float) -> None:
         """An incremental reader is woken at most once in each `interval`, and others at the end."""
         self.last_at = now

@@ -13,7 +13,8 @@ from serve_app.ray_cluster import SERVE_ON_SHARED_CLUSTER
 from tests.support import models
 from tests.support.cluster import Cluster
 from tests.support.hardware import needs_gpu
-from tests.support.server import Server, alive, wait_for
+from tests.support.seeded_chats import ask
+from tests.support.server import FAULTY, Server, alive, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,37 @@ def test_joining_with_another_port_than_serves_is_refused(cluster, tiny):
     server = Server(tiny, "--ray-address", cluster.address, env=cluster.env)
     assert server.process.wait(400) == 1
     assert f"already listens on 127.0.0.1:{cluster.api.port}" in server.log
+
+
+def test_three_ranks_lose_a_node_go_on_as_two_and_grow_back(cluster, args):
+    args |= {"tensor_parallel_size": 3, "min_gpus": 2, "regrow_delay": 0}
+    assert cluster.deploy(args | {"attention_backend": FAULTY}).startswith("RUNNING")
+    api = cluster.api
+    undisturbed = [answer.result() for answer in ask(api, max_tokens=120)]
+
+    def answers_go_on_with(gpus):
+        def has_them(status):
+            return status["state"] == "serving" and status["engines"][0]["gpus"]["used"] == gpus
+
+        tokens = api.until(has_them)["tokens"]["generated"]
+        api.until(lambda s: s["requests"]["running"] == 5 and s["tokens"]["generated"] > tokens + 9)
+        assert len(api.pids("worker")) == gpus and api.metrics()["stillup:gpus_used"] == [gpus]
+
+    slowly = api.order("always", "dawdle")
+    answers = ask(api, max_tokens=120)
+    answers_go_on_with(3)
+    cluster.kill(cluster.processes(cluster.node_of(api.pids("worker")[0])))
+    answers_go_on_with(2)
+    cluster.add_node()
+    answers_go_on_with(3)
+    slowly.unlink()
+    assert [answer.result() for answer in answers] == undisturbed
+    incidents = api.status()["incidents"]
+    assert [incident["action"] for incident in incidents[-2:]] == [
+        "going on as TP 2, with 2 of 3 GPUs",
+        "growing from TP 2 to TP 3",
+    ]
+    assert all(incident["pause_ms"] for incident in incidents)
 
 
 def test_a_stream_survives_the_loss_of_each_worker_node(cluster, args, tiny):

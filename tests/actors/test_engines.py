@@ -2,26 +2,15 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tests.support import models
+from tests.support.seeded_chats import SEEDED, ask
 from tests.support.server import FAULTY, Server, alive, wait_for
 
 pytestmark = pytest.mark.slow
-
-LONG_LIST = {"type": "array", "items": {"type": "integer"}, "minItems": 99}
-SCHEMA = {"type": "object", "properties": {"numbers": LONG_LIST}, "required": ["numbers"]}
-TOOL = {"type": "function", "function": {"name": "add", "parameters": SCHEMA}}
-SEEDED = {"seed": 1, "max_tokens": 70, "ignore_eos": True, "return_token_ids": True}
-CHATS = [
-    {"content": "Call the tool.", "tools": [TOOL], "tool_choice": "required"},
-    {"content": "Follow the grammar.", "guided_regex": "([a-f]{3}-[0-9]{2} ){100}"},
-    {"content": "Give two choices.", "n": 2, "presence_penalty": 1},
-    {"content": "Just answer."},
-]
 
 
 @pytest.fixture(scope="module")
@@ -47,16 +36,6 @@ def whole(server):
     logged = len(server.log)
     yield server.until(is_whole)
     print(server.log[logged:])
-
-
-def ask(server):
-    def tokens(chat):
-        reply = server.chat(**chat, **SEEDED)
-        assert reply.status_code == 200, reply.text
-        return [choice["token_ids"] for choice in reply.json()["choices"]]
-
-    threads = ThreadPoolExecutor(len(CHATS))
-    return [threads.submit(tokens, chat) for chat in CHATS]
 
 
 def processes_of(status, replica):

@@ -41,7 +41,7 @@ class Cluster:
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_failure_threshold": "3",
         }
-        self.api = Api(free_port())
+        self.api = Api(free_port(), self.home)
         self.nodes = []
 
     def __enter__(self):
@@ -69,6 +69,7 @@ class Cluster:
         command = [sys.executable, "-c", _NODE.format(settings=settings, head=head)]
         # NCCL takes two ranks on one GPU if they seem to be on different hosts.
         env = self.env | {"TEST_NODE": node, "NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"}
+        env["STILLUP_FAULT_DIR"] = str(self.api.faults)
         with Path(node).open("w") as log:
             start = subprocess.Popen(command, env=env, stdout=log, stderr=log)
         wait_for(lambda: "started" in Path(node).read_text() or start.poll() is not None)
@@ -77,6 +78,9 @@ class Cluster:
 
     def processes(self, node):
         return marked_processes("TEST_NODE", node)
+
+    def family(self):
+        return marked_processes("STILLUP_FAULT_DIR", str(self.api.faults))
 
     def node_of(self, pid):
         return psutil.Process(pid).environ()["TEST_NODE"]

@@ -55,8 +55,12 @@ def marked_processes(variable, value):
 
 
 class Api:
-    def __init__(self, port):
+    def __init__(self, port, scratch=None):
+        """With a `scratch` folder, it can give orders to a faulty backend that reads `faults`."""
         self.port = port
+        if scratch:
+            self.faults = Path(scratch, "faults")
+            self.faults.mkdir()
         url = f"http://127.0.0.1:{port}"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(base_url=url, timeout=600, limits=limits, trust_env=False)
@@ -121,6 +125,11 @@ class Api:
     def stream(self, **body):
         return Streaming(self.http, body)
 
+    def order(self, name, action):
+        """Tell the faulty backend what to do: once in a pid's next step, or at each `at-N`."""
+        (self.faults / "draft").write_text(action)
+        return (self.faults / "draft").rename(self.faults / str(name))
+
 
 class Streaming(threading.Thread):
     """A completion that streams in the background."""
@@ -164,10 +173,8 @@ class Streaming(threading.Thread):
 
 class Server(Api):
     def __init__(self, *flags, command=None, port=None, env=None, cwd=ROOT):
-        super().__init__(port or free_port())
         self._scratch = tempfile.TemporaryDirectory()
-        self.faults = Path(self._scratch.name, "faults")
-        self.faults.mkdir()
+        super().__init__(port or free_port(), self._scratch.name)
         self._log = Path(self._scratch.name, "log")
         own = {
             "STILLUP_FAULT_DIR": str(self.faults),
@@ -209,11 +216,6 @@ class Server(Api):
     def family(self):
         """The live processes that this server started, orphans too."""
         return marked_processes("STILLUP_FAULT_DIR", str(self.faults))
-
-    def order(self, name, action):
-        """Tell the faulty backend what to do: once in a pid's next step, or at each `at-N`."""
-        (self.faults / "draft").write_text(action)
-        return (self.faults / "draft").rename(self.faults / str(name))
 
     def signal(self, role, name, rank=0):
         process = psutil.Process(self.pids(role)[rank])

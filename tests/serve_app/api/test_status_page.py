@@ -23,11 +23,12 @@ WORKER = {"rank": 0, "node": "10.128.100.200", "pid": 4194301, "device": "cuda:0
 INCIDENT = {"time": "2026-01-02T03:04:05Z", "action": "promoted the standby", "pause_ms": 194}
 MODEL = "/models/" + "a_long_name_with_no_place_to_break_" * 2
 LOAD = {"requests": {"running": 7, "waiting": 3}, "kv": {"total_blocks": 100, "used_blocks": 25}}
+GPUS = {"used": 2, "wanted": 3}
 STATUS = {
     "state": "serving",
     "reason": None,
     "models": [{"model": MODEL}, {"model": "idle"}],
-    "engines": [{"model": MODEL, "replica": "abcd1234", "state": "serving", **LOAD}],
+    "engines": [{"model": MODEL, "replica": "abcd1234", "state": "serving", "gpus": GPUS, **LOAD}],
     "replica": "one",
     "actors": [
         {"role": "kv_manager", **WORKER},
@@ -166,7 +167,17 @@ def test_no_figure_outlives_the_server(page, mock, field, value, shown):
 
 
 def test_every_model_and_engine_is_shown_and_the_chat_asks_the_chosen_model(page, mock):
-    cells = [MODEL, "abcd1234", "serving", "7", "3", "25.0%", "idle", "", "no engine"]
+    cells = [
+        MODEL,
+        "abcd1234",
+        "serving on 2 of 3 GPUs",
+        "7",
+        "3",
+        "25.0%",
+        "idle",
+        "",
+        "no engine",
+    ]
     expect(page.locator("#engines td")).to_have_text(cells)
     page.get_by_label("Model").select_option("idle")
     ask(page, "Hello")
