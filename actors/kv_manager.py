@@ -1,6 +1,7 @@
 """The owner of one GPU's weights and KV pool. It runs no model, so it seldom dies."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
@@ -10,6 +11,7 @@ from contracts.cache_kinds import Capacity
 from contracts.faults import FenceReport
 from contracts.hardware import Device, Pools, RegionHandle
 from contracts.monitoring import Process
+from contracts.requests import Adapter
 from execution.rank_setup import RankSetup
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ class KVManager(Actor):
     def __init__(self) -> None:
         super().__init__()
         self._stack_dumps: dict[Process, TextIO] = {}
+        self._adapter_thread = ThreadPoolExecutor(1, "adapters")
+        self._loading_adapter = asyncio.Lock()  # so that a lost scheduler's last load can't be late
 
     async def fence_predecessors(self, predecessors: list[Process]) -> None:
         """See an earlier engine's processes on this node exit, and so give their memory back."""
@@ -55,6 +59,19 @@ class KVManager(Actor):
 
     async def allocate_pools(self, capacity: Capacity, ranks_on_node: int) -> Pools:
         return await off_loop(lambda: self._store.allocate_pools(capacity, ranks_on_node))
+
+    async def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        store, thread = self._store.adapters, self._adapter_thread
+        assert store
+        async with self._loading_adapter:
+            if not store.has_image(adapter.digest):
+                weights = await adapter.weights
+                await off_loop(lambda: store.add_image(adapter.digest, weights), thread)
+            await off_loop(lambda: store.fill(slot, adapter.digest), thread)
+
+    async def verify_adapters(self) -> bool:
+        assert self._store.adapters
+        return await off_loop(self._store.adapters.verify, self._adapter_thread)
 
     async def hold_stack_dump(self, worker: Process, path: str) -> None:
         """Hold open the file that `worker` dumps its stacks to, so that it outlives the worker."""

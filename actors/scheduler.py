@@ -11,13 +11,14 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from actors.adapter_loader import AdapterLoader
 from actors.base import Actor
 from actors.group_call import GroupCall
 from actors.outboxes import Outboxes
 from contracts.cache_kinds import Capacity
 from contracts.faults import Fault, FaultKind
 from contracts.monitoring import Load
-from contracts.requests import Collected, Submission
+from contracts.requests import Adapter, Collected, Submission
 from contracts.settings import Settings
 from contracts.steps import StepCost
 from kv.blocks import BlockPool
@@ -30,6 +31,7 @@ from scheduling.timing import StepClock
 
 class Scheduler(Actor):
     _planner: Planner
+    _adapter_loader: AdapterLoader
     _driving: asyncio.Task[Fault]
 
     def __init__(self, settings: Settings) -> None:
@@ -53,6 +55,7 @@ class Scheduler(Actor):
         pool = BlockPool(capacity.blocks, capacity.host_blocks)
         clock = StepClock(cost, self._settings.step_floor)
         self._planner = Planner(self._settings, pool, clock, capacity.groups)
+        self._adapter_loader = AdapterLoader(self._planner.queues.adapters, self._on_adapter_load)
         gc.freeze()
 
     # For the ingresses.
@@ -151,9 +154,12 @@ class Scheduler(Actor):
         self._outboxes.send(ended)
         return verdict
 
-    async def resume(self, epoch: int, workers: list[Any], kv_intact: bool) -> None:
+    async def resume(
+        self, epoch: int, workers: list[Any], kv_intact: bool, kv_managers: Sequence[Any] = ()
+    ) -> None:
         """Go on with a new group."""
         await self.halt()
+        self._adapter_loader.managers = kv_managers
         self._outboxes.send(self._planner.resume(epoch, kv_intact))
         self._workers, self._resumed_at = workers, None
         self._standby_is_warming = self._settings.standby  # until the supervisor says otherwise
@@ -209,6 +215,7 @@ class Scheduler(Actor):
         await self._recompile_grammars()
         while True:
             self._dispatch()
+            self._adapter_loader.start_loads()
             if self._calls:
                 outcome = await self._calls[0].outcome(self._oldest_deadline())
                 if isinstance(outcome, Fault):
@@ -222,6 +229,11 @@ class Scheduler(Actor):
                 self._note_progress()
                 self._work_arrived.clear()
                 await self._work_arrived.wait()
+
+    def _on_adapter_load(self, adapter: Adapter, succeeded: bool) -> None:
+        if not succeeded:
+            self._outboxes.send(self._planner.fail_waiting_for(adapter))
+        self._work_arrived.set()
 
     def _note_progress(self) -> None:
         """A step has committed, or there is none to run."""

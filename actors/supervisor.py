@@ -203,7 +203,8 @@ class Supervisor(Actor):
 
     async def _resume(self, kv_intact: bool) -> events.Resumed:
         epoch, workers = self._view.epoch + 1, [worker.handle for worker in self._active.workers]
-        await self._scheduler.call("resume", epoch, workers, kv_intact)
+        managers = [manager.handle for manager in self._memory.managers]
+        await self._scheduler.call("resume", epoch, workers, kv_intact, managers)
         self._publish(epoch=epoch, scheduler=self._scheduler.handle)
         self._watchers = [asyncio.create_task(self._watch_steps())]
         if self._settings.standby:

@@ -40,6 +40,14 @@ def half_json(rng):
     return load
 
 
+def over_adapters(rng):
+    """`chat`, spread evenly over the eight that `benchmarks.adapters` writes."""
+    load = WORKLOADS["chat"](rng)
+    for number, body in enumerate(load.bodies):
+        body["model"] = f"lora{number % 8}"
+    return load
+
+
 def chat_body(rng, characters, output):
     content = "".join(rng.choices(string.ascii_lowercase + " " * 5, k=characters))
     return {"messages": [{"role": "user", "content": content}], "max_tokens": output}
@@ -71,6 +79,7 @@ WORKLOADS = {
     "mixed": mixed,
     "half-json": half_json,
     "penalized": penalized,
+    "adapters": over_adapters,
 }
 USUAL = ["single", "chat", "flood", "prefix", "long", "mixed"]
 LINE = (
@@ -121,7 +130,10 @@ async def measure_all(http, names):
         await measure(http, uniform(64, 128, 256, 16, random.Random(), **sampling))
     results = {}
     for name in names:
-        results[name] = await measure(http, WORKLOADS[name](random.Random(name)))
+        load = WORKLOADS[name](random.Random(name))
+        for adapter in {body["model"] for body in load.bodies if "model" in body}:
+            await timed(http, {"model": adapter, "prompt": [2], "max_tokens": 1})  # loads it
+        results[name] = await measure(http, load)
         print(f"{name:10}", LINE.format(**results[name]), flush=True)
     return results
 

@@ -9,6 +9,10 @@ class WeightsChangedError(StartupError):
     """A rebuilt engine loaded other weights than those that it has been serving."""
 
 
+class AdapterError(StartupError):
+    """An adapter can't be served. At run time, only the request to load it fails."""
+
+
 class RequestError(Exception):
     """A request was refused or failed. Each dialect of the API has its own form for it."""
 

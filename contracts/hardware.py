@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4}
 DTYPE_BYTES |= {"float8_e4m3fn": 1, "float8_e5m2": 1, "uint8": 1}
 GIB = 2**30
+CHECKSUM_BYTES = 2**16  # Memory that has a checksum is a whole number of these.
 
 # How one GPU reaches the memory of another.
 PeerLink = Literal["same GPU", "nvlink", "pcie", "none"]

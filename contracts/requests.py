@@ -9,7 +9,8 @@ from contracts.images import Image
 # "fault": the request brought workers down while it ran alone.
 # "stuck": its grammar ran into one of llguidance's limits, or its constraints left no token.
 # "nan": the model gave logits that are not numbers.
-Finish = Literal["stop", "length", "fault", "stuck", "nan"]
+# "adapter": its adapter couldn't be brought to the GPUs.
+Finish = Literal["stop", "length", "fault", "stuck", "nan", "adapter"]
 
 DEFAULT_TENANT = "default"  # that of every request whose API key has no name
 
@@ -71,6 +72,15 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """One version of a LoRA adapter. It lasts as long as any request has it, whatever its files."""
+
+    name: str
+    digest: bytes  # of its contents, by which engines know it
+    weights: Any  # an `AdapterWeights` in Ray's object store
+
+
+@dataclass(frozen=True, slots=True)
 class Submission:
     """A request, new or resumed: everything that a scheduler needs to carry it on."""
 
@@ -87,6 +97,12 @@ class Submission:
     sparse: bool = False  # whether its prompt's attention is
     priority: int = 0  # a lower value is more urgent
     tenant: str = DEFAULT_TENANT
+    adapter: Adapter | None = None
+
+    @property
+    def prefix_salt(self) -> bytes:
+        """What all of its KV depends on. A client's salt is UTF-8, so can't pass for a digest."""
+        return b"\xfe" + self.adapter.digest + self.cache_salt if self.adapter else self.cache_salt
 
 
 class Score(NamedTuple):

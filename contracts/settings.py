@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -147,6 +147,30 @@ def _json_list(word: Any) -> Any:
     return json.loads(word) if isinstance(word, str) and word.startswith("[") else word
 
 
+class LoraModule(NamedTuple):
+    name: str
+    path: str
+
+
+def _lora_modules(value: Any) -> Any:
+    """vLLM takes each as `name=path`, or as JSON with a name and a path."""
+    modules: dict[str, LoraModule] = {}
+    for entry in _listed(value):
+        name = path = None
+        if isinstance(entry, LoraModule):
+            name, path = entry
+        elif isinstance(entry, dict) or str(entry).startswith("{"):
+            name, path = _json(entry).get("name"), _json(entry).get("path")
+        elif isinstance(entry, str):
+            name, _, path = entry.partition("=")
+        if not (name and path):
+            raise ValueError("write each as name=path")
+        if str(name) in modules:
+            raise ValueError(f"{name} comes twice")
+        modules[str(name)] = LoraModule(name, path)
+    return list(modules.values())
+
+
 Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_size)]
 Seconds = Annotated[float, Field(gt=0)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json)]
@@ -229,6 +253,20 @@ class Settings(BaseModel):
     """JSON with options for the image processor, such as `{"max_pixels": 2100000}`."""
     allowed_media_domains: Annotated[list[str], BeforeValidator(_hosts)] = []
     """The hosts that images may be fetched from. Default: none, so only `data:` URLs work."""
+
+    enable_lora: bool = False
+    """Serve LoRA adapters beside the base model. A request's `model` picks one."""
+    lora_modules: Annotated[list[LoraModule], BeforeValidator(_lora_modules)] = []
+    """Adapters to serve, each as `name=path`, where the path is a PEFT folder or a hub name."""
+    max_loras: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Adapters that the GPUs hold, and so that can share a step. Requests for others wait."""
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] = 16
+    """The highest rank of any adapter."""
+    max_cpu_loras: Size | None = None
+    """Adapters that each GPU's node keeps ready in host memory. Default: 4 times `max_loras`."""
+    allow_runtime_lora_updating: bool = False
+    """Let whoever has an API key load adapters from the server's disk or the hub, and unload them.
+    `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1` sets it too."""
 
     device: Annotated[Literal["auto", "cuda", "cpu"], AnyCase] = "auto"
     """`auto` is `cuda` if the Ray cluster has a GPU now."""
@@ -434,10 +472,16 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     if idle := [name for name in given if name in vllm_flags.WITHOUT_EFFECT]:
         message = f"These settings have no effect in Stillup: {', '.join(idle)}."
         logging.getLogger("stillup").warning(message)
+    if given.get("enable_lora") and (allowed := os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")):
+        given.setdefault("allow_runtime_lora_updating", allowed)
     try:
-        return Settings.model_validate({k: v for k, v in given.items() if k not in idle})
+        settings = Settings.model_validate({k: v for k, v in given.items() if k not in idle})
     except ValidationError as error:
         raise StartupError(" ".join(map(_explain, error.errors()))) from None
+    for name in ("lora_modules", "allow_runtime_lora_updating"):
+        if getattr(settings, name) and not settings.enable_lora:
+            raise StartupError(f"{name} needs enable_lora.")
+    return settings
 
 
 def key_from_environment() -> str | None:

@@ -11,6 +11,8 @@ from contracts.requests import Sampling, Score
 LAST_SAMPLED = -1
 # In a result, in place of the token of a request whose logits were not numbers.
 NO_TOKEN = -1
+# In place of the adapter slot of a request for the base model.
+NO_ADAPTER = -1
 
 
 def _ints() -> array:
@@ -29,6 +31,7 @@ class NewRequest(NamedTuple):
     # there, to bring a recurrent state up from its snapshot, store none.
     sealed_end: int = 0
     rope_shift: int = 0  # of the images before its first chunk
+    adapter_slot: int = NO_ADAPTER
 
 
 class Scoring(NamedTuple):

@@ -16,6 +16,7 @@ WITHOUT_EFFECT = {
     "enable_prompt_tokens_details": False,
     "enable_reasoning": False,
     "enable_tokenizer_info_endpoint": False,
+    "fully_sharded_loras": False,
     "guided_decoding_backend": True,
     "max_cudagraph_capture_size": True,
     "max_log_len": True,
@@ -25,6 +26,7 @@ WITHOUT_EFFECT = {
     "optimization_level": True,
     "prefix_caching_hash_algo": True,
     "safetensors_load_strategy": True,
+    "specialize_active_lora": False,
     "tokenizer_mode": True,
     "use_tqdm_on_load": False,
     "use_v2_block_manager": False,
@@ -33,7 +35,6 @@ WITHOUT_EFFECT = {
 
 # By a word in the setting's name.
 _REFUSED = {
-    "lora": "Stillup has no LoRA. Merge the adapter into the model first",
     "speculative": "Stillup has no speculative decoding",
     "spec": "Stillup has no speculative decoding",
     "ngram": "Stillup has no speculative decoding",
@@ -51,6 +52,8 @@ _ALTERNATIVES = {
     "allowed_local_media_path": "No request can read the server's files. Send data: URLs",
     "device_ids": "Set CUDA_VISIBLE_DEVICES",
     "num_replicas": "Set data_parallel_size, or put it under deployments in a Serve config",
+    "lora_dtype": "Adapters take the model's dtype",
+    "lora_target_modules": "An adapter changes all the modules that it has tensors for",
     "nnodes": "Start Ray on each node, and give --ray-address",
     "shutdown_timeout": "Set --drain-timeout",
     "tokenizer_revision": "Download that tokenizer, and give its folder as --tokenizer",
@@ -78,14 +81,14 @@ _OTHER_FLAGS = """
     enable_cumem_allocator enable_dbo enable_elastic_ep enable_ep_weight_filter enable_eplb
     enable_flash_late_interaction enable_force_include_usage
     enable_layerwise_nvtx_tracing enable_log_deltas enable_log_outputs
-    enable_logging_iteration_details enable_lora enable_mamba_cache_stochastic_rounding
+    enable_logging_iteration_details enable_mamba_cache_stochastic_rounding
     enable_mfu_metrics enable_mixed_moe_lora_format enable_mm_embeds enable_moe_shared_loras
     enable_multimodal_encoder_data_parallel enable_offline_docs enable_per_request_metrics
     enable_prompt_adapter enable_prompt_embeds enable_request_id_headers
     enable_return_routed_experts enable_server_load_tracking enable_sleep_mode enable_ssl_refresh
     enable_tower_connector_lora engine_use_ray eplb_config exclude_tools_when_tool_choice_none
     expert_placement_strategy fail_on_environ_validation fingerprint_mode fingerprint_value
-    fully_sharded_loras gdn_prefill_backend grpc guided_decoding_disable_additional_properties
+    gdn_prefill_backend grpc guided_decoding_disable_additional_properties
     guided_decoding_disable_any_whitespace guided_decoding_disable_fallback h11_max_header_count
     h11_max_incomplete_event_size headless hf_config_path ignore_patterns interleave_mm_strings
     io_processor_plugin ir_op_priority jit_monitor_mode jit_monitor_verbose kernel_config
@@ -93,9 +96,9 @@ _OTHER_FLAGS = """
     kv_offloading_backend kv_offloading_size kv_sharing_fast_prefill kv_transfer_config
     linear_backend log_config_file log_error_stack
     logits_processor_pattern logits_processors logprobs_mode long_prefill_token_threshold lora_dtype
-    lora_modules lora_target_modules mamba_backend mamba_block_size mamba_cache_dtype
+    lora_target_modules mamba_backend mamba_block_size mamba_cache_dtype
     mamba_cache_mode mamba_cache_philox_rounds mamba_ssm_cache_dtype master_addr master_port
-    max_context_len_to_capture max_cpu_loras max_long_partial_prefills max_lora_rank max_loras
+    max_context_len_to_capture max_long_partial_prefills
     max_num_partial_prefills max_num_scheduled_tokens max_prompt_adapter_token max_prompt_adapters
     media_io_kwargs middleware mm_encoder_attn_backend mm_encoder_attn_dtype
     mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
@@ -112,7 +115,7 @@ _OTHER_FLAGS = """
     safetensors_prefetch_block_size safetensors_prefetch_num_threads scheduler_cls
     scheduler_delay_factor scheduler_reserve_full_isl scheduling_policy
     show_hidden_metrics_for_version shutdown_timeout skip_mm_profiling skip_tokenizer_init
-    spec_method spec_model spec_tokens specialize_active_lora speculative_config ssl_ca_certs
+    spec_method spec_model spec_tokens speculative_config ssl_ca_certs
     ssl_cert_reqs ssl_certfile ssl_ciphers ssl_keyfile stream_interval structured_outputs_config
     task tokenizer_pool_extra_config tokenizer_pool_size tokenizer_pool_type tokenizer_revision
     tokens_only tool_parser_plugin tool_server trust_request_chat_template ubatch_size uds

@@ -12,8 +12,9 @@ from contracts.hardware import Device, TensorShape
 from contracts.settings import Settings
 from contracts.shard import Shard
 from kv.layout import LayerPlace, PoolLayout, cache_groups, pages_of_layer, place_layers
+from modeling.adapters.slot_layout import SLOTS_TENSOR, AdaptedMatrix, slot_layout, slots_shape
 from modeling.spec import Layer, ModelSpec
-from modeling.weight_table import weight_shapes
+from modeling.weight_table import weight_shapes, weight_table
 
 _KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
@@ -126,8 +127,17 @@ class RankSetup:
         return PoolLayout(pages, self.settings.block_size, token_size, self.kv_dtype)
 
     @property
+    def slot_layout(self) -> dict[str, AdaptedMatrix]:
+        return slot_layout(weight_table(self.model, self.shard), self.settings.max_lora_rank)
+
+    @property
     def weight_shapes(self) -> dict[str, TensorShape]:
-        return weight_shapes(self.model, self.shard, self.dtype, self.kv_dtype != self.dtype)
+        shapes = {}
+        if self.settings.enable_lora:  # They must come first, as `weights_checksum` says.
+            slots = self.settings.max_loras
+            shapes[SLOTS_TENSOR] = slots_shape(self.slot_layout, slots, self.dtype)
+        shapes |= weight_shapes(self.model, self.shard, self.dtype, self.kv_dtype != self.dtype)
+        return shapes
 
     @property
     def weight_bytes(self) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 from attention.cache_group import attention_groups
 from attention.interface import AttentionBatch, StepKind
 from contracts.steps import StepPlan
+from execution.adapters import RankAdapters
 from execution.graphs import Graphs, graph_sizes
 from execution.images import StepImages
 from execution.inputs import StepInputs
@@ -21,6 +22,7 @@ from execution.startup.backends import load_groups
 from execution.token_feed import TokenFeed
 from gpu_ops.selection import ops_for
 from gpu_ops.transfer import upload
+from modeling.adapters.slot_layout import SLOTS_TENSOR
 from modeling.decoder import Decoder
 from modeling.layers.rank_weights import RankWeights
 from modeling.parallel.collectives import Collectives
@@ -57,7 +59,11 @@ class Runner:
             setup, backends, device, max_rows, self._inputs.table_width
         )
         self.attention_groups = attention_groups(self.groups)
-        rank = RankWeights(shard, weight_table(model, shard), weights, self.ops, collectives)
+        self._adapters: RankAdapters | None = None
+        if settings.enable_lora:
+            self._adapters = RankAdapters(setup, weights[SLOTS_TENSOR], max_rows)
+        loras = self._adapters.loras if self._adapters else {}
+        rank = RankWeights(shard, weight_table(model, shard), weights, self.ops, collectives, loras)
         self.decoder = Decoder(model, rank, setup.layer_places, self.groups)
         self.images: StepImages | None = None
         if model.tower:
@@ -104,7 +110,7 @@ class Runner:
         kept_rows = None
         if shard.last_stage and len(plan.sampled) < tokens:
             kept_rows = upload((np.cumsum(batch.counts) - 1)[plan.sampled], self.device)
-        if kept_rows is not None and not (batch.graphed or plan.scorings):
+        if kept_rows is not None and not (batch.graphed or plan.scorings or self._has_adapters):
             hidden = self.run_layers(tokens, kept_rows)
         else:
             self.graphs.run(self.graph_kind, batch.rows, self.run_layers)
@@ -122,7 +128,14 @@ class Runner:
         if self.images:
             self.images.prepare(plan, self._batches)
         self._batch = self._batches[0]  # They differ only in their block tables.
+        if self._adapters:
+            self._adapters.prepare(plan.new_requests, self._batch)
         return self._batch
+
+    @property
+    def _has_adapters(self) -> bool:
+        """Whether the prepared step does. It then drops no rows, which its work list names."""
+        return self._adapters is not None and self._adapters.batch.is_active
 
     @property
     def graph_kind(self) -> str:
@@ -130,7 +143,8 @@ class Runner:
         if self.images and self.images.are_present:
             return "images"  # No graph is captured for these.
         kinds = [group.graph_kind for group in self.attention_groups.values()] or [self._batch.kind]
-        return kinds[0] if len(set(kinds)) == 1 else ", ".join(kinds)
+        kind = kinds[0] if len(set(kinds)) == 1 else ", ".join(kinds)
+        return f"{kind} with adapters" if self._has_adapters else kind
 
     def run_layers(self, rows: int, kept_rows: Tensor | None = None) -> Tensor:
         """The part of a step that a graph holds."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from contracts.steps import NO_TOKEN
 from gpu_ops.experts import Experts, Router, mix_in_turn
+from gpu_ops.lora import Lora, add_lora
 from gpu_ops.noise import gumbel_noise
 from gpu_ops.recurrence.delta_rule import DeltaRule, delta_rule
 from gpu_ops.recurrence.step import RecurrentStep, as_words
@@ -22,6 +23,12 @@ class Linear(NamedTuple):
     bias: Tensor | None = None
     packing: Packing | None = None
     successor: Tensor | None = None  # the weight that is read next, which a kernel may prefetch
+    lora: Lora | None = None
+
+    @property
+    def active_lora(self) -> Lora | None:
+        """None too in a step with no adapter, which so runs the same kernels as without LoRA."""
+        return self.lora if self.lora and self.lora.batch.is_active else None
 
     @property
     def is_sorted(self) -> bool:
@@ -93,6 +100,10 @@ class TorchOps:
         onto: Tensor | None = None,
     ) -> Tensor:
         """Normalize, multiply, then gate or add to `onto`. Every dense product comes this way."""
+        if lora := linear.active_lora:
+            x = self.normalize(x, norm) if norm else x
+            out = self.project(x, linear._replace(lora=None), onto=onto)
+            return self.add_lora(out, x, lora, gated)
         weight, packing = linear.weight, linear.packing
         if packing and packing.order is not None:
             x = self.normalize(x, norm) if norm else x
@@ -113,6 +124,11 @@ class TorchOps:
 
     def project_onto(self, residual: Tensor, x: Tensor, linear: Linear) -> None:
         self.project(x, linear, onto=residual)
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: Lora, gated: bool = False) -> Tensor:
+        """Add each row's B A x to `out` in place, or gate that sum into a new tensor."""
+        add_lora(out, x, lora)
+        return self.gate(out) if gated else out
 
     def choose_kernel(self, x: Tensor, linear: Linear) -> ProjectKernel | None:
         """A kernel that does all of this projection sooner than torch's own product would."""

@@ -12,6 +12,7 @@ from gpu_ops.kernels import (
     filter_and_draw,
     kv_write,
     latent,
+    lora,
     matvec,
     quantized_matmul,
     shaping,
@@ -41,6 +42,7 @@ class TritonOps(CudaOps):
     gate = staticmethod(elementwise.gate)
     sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
     gate_rows = staticmethod(elementwise.gate_rows)
+    add_lora = staticmethod(lora.add_lora)
     has_delta_rule_kernels = staticmethod(state.suits)
     rotate_and_store = staticmethod(kv_write.rotate_and_store)
     absorb_and_store = staticmethod(latent.absorb_and_store)
@@ -68,7 +70,7 @@ class TritonOps(CudaOps):
     def project_gated(
         self, x: Tensor, linear: Linear, norm: Norm | None = None, gelu: bool = False
     ) -> Tensor:
-        if gelu and len(x) == 1 and linear.packing is None:
+        if gelu and len(x) == 1 and linear.packing is None and not linear.active_lora:
             return matvec.matvec(x, linear, norm, gated=True, activation="gelu")
         return super().project_gated(x, linear, norm, gelu)
 

@@ -3,7 +3,7 @@
 Requests are admitted in the waiting queue's order, when a slot is free and their blocks fit. There
 are two exceptions. A request steps aside while a running one computes its prefix. And since a long
 prefill holds its blocks for minutes, short prompts of the same priority may meanwhile overtake a
-request that doesn't fit.
+request that doesn't fit. Others also pass a request whose adapter isn't on the GPUs yet.
 """
 
 from itertools import islice
@@ -39,11 +39,18 @@ class Admission:
         first = next(queues.waiting.values(), None)
         if not (first and queues.runs_less_urgent(first.submission.priority)):
             return
+        queues.adapters.begin_pass()
         for request in list(islice(queues.waiting.values(), _MAX_CANDIDATES)):
             priority = request.submission.priority
             if not queues.runs_less_urgent(priority):
                 return
             if request.submission.id in queues.blocked or request.awaits_prefix:
+                continue
+            if (adapter := request.submission.adapter) and not queues.adapters.claim(adapter):
+                holders = queues.adapters.in_the_way_of(adapter)
+                if all(running.request.submission.priority > priority for running in holders):
+                    for running in holders:
+                        queues.preempt(running)
                 continue
             slots += 1
             while queues.runs_less_urgent(priority):
@@ -59,8 +66,11 @@ class Admission:
         room = self._room()
         overtaken: Request | None = None
         stepped_aside: Request | None = None
+        self._queues.adapters.begin_pass()
         for request in islice(self._queues.waiting.values(), _MAX_CANDIDATES):
             if request.submission.id in self._queues.blocked:
+                continue
+            if (adapter := request.submission.adapter) and not self._queues.adapters.claim(adapter):
                 continue
             if stepped_aside and _are_alike(request, stepped_aside):
                 request.pending_prefix = stepped_aside.pending_prefix

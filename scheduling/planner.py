@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from contracts.cache_kinds import CacheKind, FullCache
 from contracts.faults import FaultKind
-from contracts.requests import Finish, Progress, Score
+from contracts.requests import Adapter, Finish, Progress, Score
 from contracts.settings import Settings
 from contracts.steps import NO_TOKEN, StepPlan, StepResult
 from kv.blocks import BlockPool
@@ -91,6 +91,11 @@ class Planner:
     def cancel(self, request_id: int) -> list[Progress]:
         self.queues.remove(request_id)
         return self._review()
+
+    def fail_waiting_for(self, adapter: Adapter) -> list[Progress]:
+        """End the requests that brought this copy of an adapter. Others' copies may yet load."""
+        failed = [r for r in self.queues.waiting.values() if r.submission.adapter == adapter]
+        return [self._end(request, None, "adapter") for request in failed] + self._review()
 
     def judge(
         self, fault: FaultKind, now: float, backend: BackendStatus

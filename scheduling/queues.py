@@ -7,6 +7,7 @@ from contracts.requests import PromptReport, Submission
 from contracts.settings import Settings
 from kv.hashes import BlockHashes
 from kv.prefix_cache import KvCache, PrefixHit
+from scheduling.adapter_slots import AdapterSlots
 from scheduling.request_state import Request, RunningRequest
 from scheduling.waiting_queue import WaitingQueue
 
@@ -18,6 +19,7 @@ class RequestQueues:
         self.waiting = WaitingQueue()
         self.running: dict[int, RunningRequest] = {}  # by priority, then in order of admission
         self.blocked: set[int] = set()  # the ids of waiting requests that admission must pass over
+        self.adapters = AdapterSlots(settings.max_loras, self.running.values())
         self.preemptions = 0
         self._block_size = settings.block_size
         self._prefix_caching = settings.enable_prefix_caching
@@ -56,6 +58,8 @@ class RequestQueues:
         slot = self._free_slots.pop()
         running = RunningRequest(request, slot, tables, computed, planned=found, resumed_at=found)
         running.sealed_end = hit.sealed * self._block_size
+        if adapter := request.submission.adapter:
+            running.adapter_slot = self.adapters.use(adapter)
         request.running, request.needed_blocks = running, 0
         self._add_in_order(running)
         self.waiting.take(request)
@@ -165,6 +169,7 @@ class RequestQueues:
         self.pool.host.forget()
         if not kv_intact:
             self.pool.clear()
+            self.adapters.forget()
         for running in reversed(list(self.running.values())):
             if not kv_intact:
                 self._requeue(running)
@@ -193,10 +198,10 @@ class RequestQueues:
             last, hashes = self._last_prompt
             same_prompt = last.prompt is submission.prompt or last.prompt == submission.prompt
             same_prompt = same_prompt and last.images == submission.images
-            if same_prompt and last.cache_salt == submission.cache_salt:
+            if same_prompt and last.prefix_salt == submission.prefix_salt:
                 return hashes
         hashes = BlockHashes(
-            submission.prompt, self._block_size, submission.cache_salt, submission.images
+            submission.prompt, self._block_size, submission.prefix_salt, submission.images
         )
         if submission.has_siblings:
             self._last_prompt = submission, hashes

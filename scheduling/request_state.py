@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from contracts.images import Image
 from contracts.requests import PromptReport, Submission
+from contracts.steps import NO_ADAPTER
 from kv.hashes import BlockHashes
 from kv.tables import BlockTables
 
@@ -82,6 +83,7 @@ class RunningRequest:
     # Its KV before this position was sealed when it started, or at the last fault. While `computed`
     # is less, its recurrent state is catching up from a snapshot.
     sealed_end: int = 0
+    adapter_slot: int = NO_ADAPTER
     # The positions in its prompt, in order, at which it leaves snapshots for other requests.
     snapshot_points: list[int] = field(default_factory=list)
     embedded: Image | None = None  # the last of its images that the workers were sent

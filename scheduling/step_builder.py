@@ -108,4 +108,5 @@ def _new_request(running: RunningRequest) -> NewRequest:
         early_stops,
         running.sealed_end,
         rope_shift=rope_shift(running),
+        adapter_slot=running.adapter_slot,
     )

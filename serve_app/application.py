@@ -7,6 +7,7 @@ from ray import serve
 
 from contracts.errors import StartupError
 from contracts.settings import Settings
+from modeling.adapters.peft_folder import check_listed_adapters
 from serve_app.deployment_names import ENGINE, INGRESS
 from serve_app.engine import Engine
 from serve_app.ingress import Ingress
@@ -19,6 +20,7 @@ def application(
     models: list[Settings], is_list: bool = False, socket_source: str | None = None
 ) -> serve.Application:
     """With `socket_source`, the ingresses listen themselves, and Serve's proxy has no part."""
+    check_listed_adapters(models)
     engines = []
     for settings, name in zip(models, _engine_names(models, is_list), strict=True):
         options = _options(settings.drain_timeout, settings.data_parallel_size)

@@ -18,7 +18,7 @@ from contracts.settings import Settings
 from modeling.checkpoint.files import read_model_spec
 from serve_app.deployment_names import is_ingress
 from serve_app.fleet.peers import Peer, Peers
-from serve_app.fleet.reports import EngineReport, ingress_loss
+from serve_app.fleet.reports import EngineReport, ingress_loss, latest_entries
 from serve_app.metrics import EngineMetrics
 from serve_app.replica_start import configure_replica_logging, model_file_reader
 from serve_app.text.model_text import Text
@@ -61,7 +61,10 @@ class EngineReporter:
     # For `Peers`.
 
     def on_report(self, peer: Peer) -> None:
-        self.publish(history=self.report.history.merged(peer.report.history))
+        self.publish(
+            history=self.report.history.merged(peer.report.history),
+            adapters=latest_entries(self.report.adapters, peer.report.adapters),
+        )
 
     def on_gone(self, peer: Peer, cause: str) -> None:
         self._metrics.retire(peer.id)

@@ -23,6 +23,7 @@ from serve_app.api.responses import background
 from serve_app.api.responses.store import Job, Step
 from serve_app.api.responses.store_actor import shared_store
 from serve_app.api.routes import build_routes
+from serve_app.fleet.adapter_updates import AdapterUpdates
 from serve_app.fleet.fleet import Fleet
 from serve_app.fleet.pace import DIRECT, THROUGH_PROXY, Pace
 from serve_app.front_door.listener import Listener
@@ -95,6 +96,9 @@ class Ingress:
 
     async def generate(self, body: Json) -> RequestOutput:
         return await generate(self._service, body)
+
+    async def load_adapter(self, body: Json) -> None:
+        await AdapterUpdates(self._fleet).load(body["lora_name"], body["lora_path"], None, True)
 
     async def answer_offline(self, method: str, body: Json) -> Any:
         """A refusal is returned, since Serve would log a traceback for each that is raised."""

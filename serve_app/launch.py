@@ -79,4 +79,9 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     paths = {name: str(Path(v).absolute()) for name, v in values.items() if v and exists(v)}
     if settings.download_dir:
         paths["download_dir"] = str(Path(settings.download_dir).expanduser().absolute())
-    return settings.model_copy(update=paths | {"served_model_name": settings.names})
+    adapters = [
+        module._replace(path=str(Path(module.path).absolute())) if exists(module.path) else module
+        for module in settings.lora_modules
+    ]
+    others = {"served_model_name": settings.names, "lora_modules": adapters}
+    return settings.model_copy(update=paths | others)

@@ -11,7 +11,7 @@ from contracts.monitoring import ActorStatus, Load, Process, Role
 from serve_app.fleet.engine_link import EngineLink
 from serve_app.fleet.fleet import Fleet
 from serve_app.fleet.peers import Peer
-from serve_app.fleet.reports import EngineReport, Entry
+from serve_app.fleet.reports import AdapterEntry, EngineReport, Entry
 from serve_app.fleet.served_model import ServedModel
 from serve_app.metrics import Scrape, Totals, engine_gauges, fleet_metrics
 
@@ -37,13 +37,20 @@ class Monitor:
         return max(map(_state_of, self._fleet.models.values()), key=_BEST_FIRST.index)
 
     def cards(self) -> list[Json]:
-        return [self.card(name) for model in self._fleet.models.values() for name in model.names]
+        models = self._fleet.models.values()
+        bases = [self.card(name) for model in models for name in model.names]
+        return bases + [self._adapter_card(e) for model in models for e in model.adapters.values()]
 
     def card(self, name: str) -> Json:
         model = self._fleet.model(name)
+        if name not in model.names:
+            return self._adapter_card(model.adapters[name])
         settings = next((p.settings for p in model.pools if name in p.names), model.settings)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "stillup"}
         return card | {"root": settings.model, "max_model_len": _context_of(model)}
+
+    def _adapter_card(self, entry: AdapterEntry) -> Json:
+        return self.card(entry.base) | {"id": entry.name, "root": entry.path, "parent": entry.base}
 
     async def status(self) -> Json:
         fleet = self._fleet

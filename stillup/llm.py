@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -14,12 +15,14 @@ from contracts.errors import RequestError
 from contracts.settings import parse_settings
 from serve_app.api.python.outputs import RequestOutput
 from serve_app.offline.client import OfflineEngine
+from stillup.lora_request import LoRARequest
 from stillup.sampling_params import SamplingParams
 
 # Text, token ids, or a dictionary with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`.
 Prompt = str | list[int] | dict[str, Any]
 Messages = list[dict[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 _NO_LIMIT = 2**31
 
@@ -32,6 +35,9 @@ class LLM:
     ) -> None:
         """`settings` are the flags of `stillup serve`. It returns once the model has loaded."""
         parsed = parse_settings({"model": os.fspath(model)} | settings)
+        # It has no port, so nobody else could load one.
+        parsed = parsed.model_copy(update={"allow_runtime_lora_updating": parsed.enable_lora})
+        self._adapter_names: dict[LoRARequest, str] = {}  # under which the engine has them
         self._engine = OfflineEngine([parsed], ray_address or _current_cluster())
 
     def generate(
@@ -39,6 +45,7 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Sampling = None,
         *,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
@@ -50,7 +57,11 @@ class LLM:
         if several and isinstance(several[0], int):
             several = [several]
         return self._run(
-            list(map(_prompt_fields, several)), sampling_params, use_tqdm, return_exceptions
+            list(map(_prompt_fields, several)),
+            sampling_params,
+            lora_request,
+            use_tqdm,
+            return_exceptions,
         )
 
     def chat(
@@ -58,6 +69,7 @@ class LLM:
         messages: Messages | Sequence[Messages],
         sampling_params: Sampling = None,
         *,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
         add_generation_prompt: bool = True,
@@ -76,7 +88,7 @@ class LLM:
             [messages] if messages and isinstance(messages[0], dict) else messages
         )
         prompts = [options | {"messages": chat} for chat in chats]
-        return self._run(prompts, sampling_params, use_tqdm, return_exceptions)
+        return self._run(prompts, sampling_params, lora_request, use_tqdm, return_exceptions)
 
     def shutdown(self) -> None:
         """Free the GPUs now. It also happens when this object is collected, or the process ends."""
@@ -92,10 +104,14 @@ class LLM:
         self,
         prompts: list[dict[str, Any]],
         sampling: Sampling,
+        loras: Loras,
         use_tqdm: bool,
         return_exceptions: bool,
     ) -> list[RequestOutput]:
         samplings = _sampling_fields(sampling, len(prompts))
+        if loras is not None:
+            names = self._load_adapters(loras, len(prompts))
+            prompts = [each | {"model": name} for each, name in zip(prompts, names, strict=True)]
         calls = (
             (number, "generate", fields | prompt | {"request_id": str(number)})
             for number, (prompt, fields) in enumerate(zip(prompts, samplings, strict=True))
@@ -110,6 +126,25 @@ class LLM:
                     raise output
                 outputs[number] = output
         return [outputs[number] for number in range(len(prompts))]
+
+    def _load_adapters(self, loras: Loras, count: int) -> list[str | None]:
+        """Returns each prompt's `model`."""
+        each = list(loras) if isinstance(loras, Sequence) else [loras] * count
+        if len(each) != count:
+            message = f"There are {count} prompts, but {len(each)} in lora_request."
+            raise RequestError(message, param="lora_request")
+        names = self._adapter_names
+        for lora in dict.fromkeys(filter(None, each)):
+            if lora.lora_path and (lora.load_inplace or lora not in names):
+                # Two requests may give one name to different adapters.
+                name, path = f"{lora.lora_name} ({lora.lora_path})", Path(lora.lora_path)
+                source = str(path.absolute() if path.exists() else lora.lora_path)
+                body = {"lora_name": name, "lora_path": source}
+                [(_, error)] = self._engine.run([(0, "load_adapter", body)])
+                if error:
+                    raise error
+                names[lora] = name
+        return [names.get(lora, lora.lora_name) if lora else None for lora in each]
 
 
 def _current_cluster() -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from actors.base import log
-from actors.supervision.child import ActorDown, Child, guarded, spawn
+from actors.supervision.child import ActorDown, Child, call_all, guarded, spawn
 from actors.supervision.device_memory import DeviceMemory
 from actors.supervision.waiting import abandon, ignore_error, within
 from actors.worker import Worker
@@ -78,7 +78,10 @@ class WorkerGroup:
 
         checks = await self._on_each(verify_one, _VERIFY_SECONDS)
         damaged = [rank for rank, (weights_intact, _) in enumerate(checks) if not weights_intact]
-        return damaged, all(kv_intact for _, kv_intact in checks)
+        intact = [kv_intact for _, kv_intact in checks]
+        if self._memory.ranks[0].settings.enable_lora:  # KV from a damaged adapter is no good.
+            intact += await call_all(self._memory.managers, "verify_adapters")
+        return damaged, all(intact)
 
     async def fence(self, fault: Fault) -> Fault:
         """Kill every worker and see it exit. Returns `fault`, or its real cause."""

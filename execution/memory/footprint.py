@@ -50,6 +50,8 @@ def working_bytes(rank: RankSetup, footprint: Footprint) -> int:
     if not settings.enforce_eager:
         graph_tokens = min(GRAPH_TOKENS, rank.step_tokens)
         each_worker += footprint.activations * graph_tokens // rank.step_tokens + _GRAPH_BYTES
+        if settings.enable_lora:  # Steps with adapters have graphs of their own.
+            each_worker += _GRAPH_BYTES
     if settings.swap_space:
         each_worker += SWAP_STAGING_BYTES
     workers = 2 if settings.standby else 1

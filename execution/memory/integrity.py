@@ -4,14 +4,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from execution.memory.regions import CHUNK_BYTES, Region
+from contracts.hardware import CHECKSUM_BYTES
+from execution.memory.regions import Region
 from gpu_ops.torch_ops import TorchOps
 from gpu_ops.transfer import upload
 from kv.blocks import SCRATCH_BLOCK
+from modeling.adapters.slot_layout import SLOTS_TENSOR
 
 
 def weights_checksum(weights: Region, ops: TorchOps) -> int:
-    chunks = weights.data.view(torch.int32).view(1, -1, CHUNK_BYTES // 4)
+    """Any adapter slots come first, and are left out: they change, and have their own."""
+    slots = weights.tensors.get(SLOTS_TENSOR)
+    return checksum(weights.data if slots is None else weights.data[slots.nbytes :], ops)
+
+
+def checksum(memory: Tensor, ops: TorchOps) -> int:
+    chunks = memory.view(torch.int32).view(1, -1, CHECKSUM_BYTES // 4)
     numbers = torch.arange(chunks.shape[1], device=chunks.device)
     return int((ops.checksums(chunks, numbers)[:, 0] * (2 * numbers + 1)).sum())
 

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from contracts.arithmetic import ceil_div
 from contracts.errors import StartupError
-from contracts.hardware import GIB, RegionHandle, TensorShape
+from contracts.hardware import CHECKSUM_BYTES, GIB, RegionHandle, TensorShape
 
 _ALIGNMENT = 256
-CHUNK_BYTES = 2**16  # a region is a whole number of these, for checksums
 _GPU_PAGE_BYTES = 2**21  # the driver shares memory between processes in whole pages
 
 
@@ -39,7 +38,7 @@ class Region:
         for name, form in tensors.items():
             table[name] = (end, form)
             end += _round_up(form.nbytes, _ALIGNMENT)
-        nbytes = _round_up(end, CHUNK_BYTES)
+        nbytes = _round_up(end, CHECKSUM_BYTES)
         if device.type == "cpu":
             # Not /dev/shm, which is often 64 MB in a container, and whose names outlive a kill.
             descriptor = os.memfd_create("stillup")

@@ -8,10 +8,12 @@ from psutil import virtual_memory
 from contracts.cache_kinds import Capacity
 from contracts.errors import StartupError
 from contracts.hardware import GIB, Pools
+from execution.memory.adapter_store import AdapterStore
 from execution.memory.integrity import weights_checksum
 from execution.memory.regions import Region
 from execution.rank_setup import RankSetup
 from gpu_ops.selection import ops_for
+from modeling.adapters.slot_layout import SLOTS_TENSOR
 from modeling.checkpoint.dummy import fill_randomly
 from modeling.checkpoint.files import weights_folder
 from modeling.checkpoint.fill_weights import checkpoint_warnings, load_kv_scales, load_weights
@@ -27,6 +29,8 @@ class RankStore:
         self._device = torch.device(setup.device.kind)
         self._table = weight_table(setup.model, setup.shard)
         self.weights = Region.allocate(setup.weight_shapes, self._device)
+        slots = self.weights.tensors.get(SLOTS_TENSOR)
+        self.adapters = None if slots is None else AdapterStore(setup, slots)
 
     def load_weights(self) -> int:
         """Fill the weights, or refill them in place. Returns their checksum."""

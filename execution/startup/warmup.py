@@ -63,6 +63,14 @@ def _run_image(runner: Runner, tokens: int, is_last: bool = False) -> None:
         runner.launch(replace(made_up_plan(runner, [(start, count)]), images=images)).wait()
 
 
+def _with_and_without_adapters(runner: Runner, plan: StepPlan) -> list[StepPlan]:
+    """They only read the first adapter slot, so it doesn't matter what is in it."""
+    if not runner.setup.settings.enable_lora:
+        return [plan]
+    adapted = [new_request._replace(adapter_slot=0) for new_request in plan.new_requests]
+    return [replace(plan, new_requests=adapted), plan]
+
+
 def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
     setup, groups = runner.setup, runner.groups.values()
@@ -74,10 +82,10 @@ def load_kernels(runner: Runner) -> None:
     own = own_sizes, setup.device.ampere_or_later
     answers = runner.collectives.exchange("warm-up", own, whole_group=True)
     sizes, have_triton = zip(*answers, strict=True)
-    plans = [
-        made_up_plan(runner, _filling(runner, tokens, decodes=1))
-        for tokens in sorted({1, 2, 40}.union(*sizes))
-    ]
+    plans = []
+    for tokens in sorted({1, 2, 40}.union(*sizes)):
+        plan = made_up_plan(runner, _filling(runner, tokens, decodes=1))
+        plans += _with_and_without_adapters(runner, plan)
     plans.append(made_up_plan(runner, [(0, 1)], _LAVISH))
     if setup.shard.stages == 1 and setup.context > 1:
         plans.append(replace(made_up_plan(runner, [(0, 1)]), steps=2))
@@ -116,7 +124,8 @@ def run_largest_step(runner: Runner) -> None:
     depth = ceil_div(GATHERED_KEYS, len(chunks))
     chunks = [(min(depth, setup.context - count), count) for _, count in chunks]
     chunks[0] = (setup.context - chunks[0][1], chunks[0][1])
-    runner.launch(made_up_plan(runner, chunks, _LAVISH)).wait()
+    for plan in _with_and_without_adapters(runner, made_up_plan(runner, chunks, _LAVISH)):
+        runner.launch(plan).wait()
 
 
 def measure_cost(runner: Runner) -> StepCost:
@@ -152,8 +161,9 @@ def capture_graphs(runner: Runner) -> None:
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for rows, start, count in sorted(shared, reverse=True):
-            runner.prepare(made_up_plan(runner, [(start, count)]), rows)
-            runner.graphs.capture(runner.graph_kind, rows, runner.run_layers)
+            for plan in _with_and_without_adapters(runner, made_up_plan(runner, [(start, count)])):
+                runner.prepare(plan, rows)
+                runner.graphs.capture(runner.graph_kind, rows, runner.run_layers)
     torch.cuda.synchronize()
 
 

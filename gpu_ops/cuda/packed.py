@@ -27,7 +27,7 @@ def suits(packing: Packing, dtype: torch.dtype) -> bool:
 def multiply(
     x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
 ) -> Tensor:
-    (weight, bias, packing, _), (tokens, inputs) = linear, x.shape
+    (weight, bias, packing, *_), (tokens, inputs) = linear, x.shape
     assert packing
     outputs, team = len(weight), tokens if tokens < 3 else 4
     out = x.new_empty(tokens, outputs // (1 + gated)) if onto is None else onto

@@ -95,7 +95,7 @@ def multiply(
     x_scales: Tensor | None = None,  # with these, `x` is FP8 and so are the products
     tiling: Tiling | None = None,
 ) -> None:
-    (_, bias, packing, _), (tokens, inputs), outputs = linear, x.shape, len(linear.weight)
+    (_, bias, packing, *_), (tokens, inputs), outputs = linear, x.shape, len(linear.weight)
     assert packing
     weight, factors, group = operands(linear, x.dtype)
     tiling = tiling or choose_tiling(x, outputs, group > 0)

@@ -59,6 +59,10 @@ def tokenizer_folder(settings: Settings) -> Path:
     return _fetch(settings.tokenizer, None, settings, _SMALL_FILES)
 
 
+def adapter_folder(source: str, settings: Settings, files: list[str]) -> Path:
+    return _fetch(source, None, settings, files)
+
+
 def weight_map(folder: Path) -> dict[str, Path]:
     """The file of each tensor, by a sharded checkpoint's index. Empty if there is no index."""
     index = read_json(folder / _INDEX) if (folder / _INDEX).exists() else {}

@@ -54,6 +54,7 @@ class Weight:
     offset: float = 0.0  # It is added to the values as they load.
     factor: float = 1.0  # It multiplies them, after that.
     quantizable: bool = True
+    adaptable: bool = False  # It is only used through `RankWeights.linear`, which adds LoRA.
     # The name of a matrix with the same inputs. If neither is quantized, this one's rows are added
     # to that one's, which saves a product.
     follows: str | None = None
@@ -136,7 +137,7 @@ def column_parallel(
     Each source is a module of the checkpoint, its number of outputs, and this rank's.
     """
     slices = [Slice(f"{module}.weight", (outputs, inputs), own) for module, outputs, own in sources]
-    table = {name: Weight(slices)}
+    table = {name: Weight(slices, adaptable=True)}
     if bias:
         biases = [Slice(f"{module}.bias", (outputs,), own) for module, outputs, own in sources]
         table[f"{name}.bias"] = Weight(biases)
@@ -147,7 +148,8 @@ def row_parallel(
     module: str, outputs: int, inputs: int, own: range, bias: bool, shard: Shard
 ) -> WeightTable:
     """A projection whose inputs the ranks split. Their results are summed, so one adds the bias."""
-    table = {module: Weight([Slice(f"{module}.weight", (outputs, inputs), own, axis=1)])}
+    columns = Slice(f"{module}.weight", (outputs, inputs), own, axis=1)
+    table = {module: Weight([columns], adaptable=True)}
     if bias and shard.tp_rank == 0:
         table[f"{module}.bias"] = whole_tensor(f"{module}.bias", outputs)
     return table

@@ -74,7 +74,7 @@ class GatedDeltaNet(Mixer):
         # Errors in the gates build up in the state, so most quantizers leave these in 16 bits.
         ba = [Slice(f"{module}.in_proj_{x}.weight", (self.num_heads, hidden), heads) for x in "ba"]
         follows = f"{module}.qkvz" if 2 * len(heads) % _ALIGNED_OUTPUTS == 0 else None
-        table[f"{module}.ba"] = Weight(ba, quantizable=False, follows=follows)
+        table[f"{module}.ba"] = Weight(ba, quantizable=False, adaptable=True, follows=follows)
 
         taps = [
             Slice(f"{module}.conv1d.weight", (channels, 1, self.conv_width), own, tap=tap)

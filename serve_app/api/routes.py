@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from contracts.errors import RequestError
 from contracts.settings import Settings
+from serve_app.api.adapter_routes import add_adapter_routes
 from serve_app.api.body_reader import BodyReader
 from serve_app.api.gate import Gate
 from serve_app.api.http_output import (
@@ -35,6 +36,7 @@ from serve_app.api.openai.bodies import (
 from serve_app.api.openai.replies import ChatReply, CompletionReply
 from serve_app.api.responses.routes import add_responses_routes
 from serve_app.api.responses.store import ResponseStore
+from serve_app.fleet.adapter_updates import AdapterUpdates
 from serve_app.monitor import Monitor
 
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -66,6 +68,7 @@ def build_routes(
 
     add_messages_routes(app, service, bodies)
     add_responses_routes(app, service, bodies, store)
+    add_adapter_routes(app, AdapterUpdates(service.fleet), bodies)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -15,6 +15,7 @@ from actors.supervision.waiting import abandon, start_watched
 from contracts.errors import RequestError
 from contracts.monitoring import Incident
 from contracts.settings import Settings
+from serve_app.fleet.adapter_catalog import AdapterCatalog
 from serve_app.fleet.engine_link import EngineLink, Home
 from serve_app.fleet.pace import Pace
 from serve_app.fleet.peers import Peer, Peers
@@ -41,6 +42,7 @@ class Fleet:
         """`models` has the settings and any handle of each engine deployment, by its name."""
         self.peers = new_peers(self._is_peer, IngressReport(), self)
         self.history = History()
+        self.adapters = AdapterCatalog(self.review)
         self.is_draining = False
         self._totals = Totals()
         self._banned: dict[bytes, float] = {}
@@ -55,7 +57,7 @@ class Fleet:
             self.on_crash,
         )
         self.models = {
-            deployment: ServedModel(settings, handle, read_text, home)
+            deployment: ServedModel(settings, handle, read_text, home, self.adapters)
             for deployment, (settings, handle) in models.items()
         }
         self._displaced: list[tuple[Stream, int]] = []  # from lost engines, and their tokens then
@@ -79,7 +81,8 @@ class Fleet:
         texts = [model.first_text for model in self.models.values() if model.first_text]
         self._ticking = start_watched(self._tick(), self.on_crash)
         await self.peers.start()
-        await asyncio.gather(*texts)
+        self.review()
+        await asyncio.gather(*texts, self.adapters.until_read())
         self._has_started = True
         self.review()
 
@@ -113,7 +116,7 @@ class Fleet:
         """A request that names none gets the first."""
         models = self.models.values()
         for model in models:
-            if not name or name in model.names:
+            if not name or name in model.names or name in model.adapters:
                 return model
         served = ", ".join(model.names[0] for model in models)
         message = f"The model {(name or '')[:200]} does not exist. This server has {served}."
@@ -136,18 +139,23 @@ class Fleet:
         """Act on whatever has changed, and tell the other replicas."""
         for model in self.models.values():
             model.review()
+        self.adapters.review(own for m in self.models.values() for own in (m.settings, *m.versions))
         self._end_pauses()
         now = time.time()
         for fingerprint in [key for key, until in self._banned.items() if until < now]:
             del self._banned[fingerprint]
         released = frozenset(link.peer.id for link in self.links if link.is_released)
         started, leaving, banned = self._has_started, self._is_leaving, dict(self._banned)
-        self.peers.publish(IngressReport(started, leaving, released, banned, self.history))
+        adapters = self.adapters.settled_changes
+        self.peers.publish(
+            IngressReport(started, leaving, released, banned, self.history, adapters)
+        )
 
     # For `Peers`.
 
     def on_report(self, peer: Peer) -> None:
         self.history = self.history.merged(peer.report.history)
+        self.adapters.hear(peer.report.adapters)
         if isinstance(peer.report, IngressReport):
             self._banned |= peer.report.banned
         elif not self._is_leaving:

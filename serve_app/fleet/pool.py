@@ -179,7 +179,7 @@ class EnginePool:
             if sibling.prompt is submission.prompt and link in links:
                 link.scheduler.open(stream, None)
                 return
-        keys = routing_keys(submission.prompt, submission.cache_salt)
+        keys = routing_keys(submission.prompt, submission.prefix_salt)
         link = links[choose([Candidate(link.open_requests, link.prefixes) for link in links], keys)]
         link.scheduler.open(stream, keys)
         self._last_placed = submission, link

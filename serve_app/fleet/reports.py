@@ -54,6 +54,23 @@ def _completeness(entry: Entry) -> tuple[int, str, str, str]:
     return pause, incident.time, incident.cause, incident.action
 
 
+class AdapterEntry(NamedTuple):
+    """What a name stands for. Of two entries, the greater is the later."""
+
+    changed_at: int  # 0 for one from the settings
+    name: str
+    path: str  # empty once it has been unloaded
+    base: str  # the name of its model
+    digest: bytes = b""  # of the contents that were loaded at run time
+
+
+AdapterList = dict[str, AdapterEntry]
+
+
+def latest_entries(ours: AdapterList, theirs: AdapterList) -> AdapterList:
+    return ours | {name: max(entry, ours.get(name, entry)) for name, entry in theirs.items()}
+
+
 @dataclass(frozen=True)
 class EngineReport:
     settings: Settings
@@ -62,6 +79,7 @@ class EngineReport:
     crash: str | None = None  # the error that ended its supervision
     is_leaving: bool = False
     history: History = History()
+    adapters: AdapterList = field(default_factory=dict)  # kept here to outlive the ingresses
 
     @property
     def has_started(self) -> bool:
@@ -80,6 +98,7 @@ class IngressReport:
     # The prompts that brought workers down, by their fingerprints, and until when they are refused.
     banned: dict[bytes, float] = field(default_factory=dict)
     history: History = History()
+    adapters: AdapterList = field(default_factory=dict)  # the changes since start-up
 
 
 Report = EngineReport | IngressReport

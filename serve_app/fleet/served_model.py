@@ -9,10 +9,12 @@ from typing import Any
 from actors.supervision.waiting import ignore_error
 from contracts.errors import RequestError
 from contracts.settings import Settings
+from serve_app.fleet.adapter_catalog import AdapterCatalog
 from serve_app.fleet.engine_link import EngineLink, Home
 from serve_app.fleet.handover import Condition
 from serve_app.fleet.peers import Peer
 from serve_app.fleet.pool import EnginePool
+from serve_app.fleet.reports import AdapterList
 from serve_app.fleet.streams import Stream
 from serve_app.text.model_text import Text
 
@@ -22,7 +24,14 @@ TextReader = Callable[[Settings], asyncio.Future[Text]]
 
 
 class ServedModel:
-    def __init__(self, settings: Settings, handle: Any, read_text: TextReader, home: Home) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        handle: Any,
+        read_text: TextReader,
+        home: Home,
+        catalog: AdapterCatalog,
+    ) -> None:
         """`settings` are this ingress's version. `handle` is None if nothing scales the engines."""
         self.settings = settings
         self.pools: list[EnginePool] = []
@@ -32,6 +41,7 @@ class ServedModel:
         self._handle = handle
         self._read_text = read_text
         self._home = home
+        self._catalog = catalog
         # Read while the first engine loads. Any later version's is read when it appears.
         self.first_text: asyncio.Future[Text] | None = read_text(settings)
         self._waiting = 0  # requests that have no pool yet
@@ -53,10 +63,19 @@ class ServedModel:
         return [link for pool in self.pools for link in pool.links]
 
     @property
-    def names(self) -> list[str]:
+    def versions(self) -> list[Settings]:
+        """Those of its engines, or this ingress's own while it has none."""
         engines = [link.peer for link in self.links] + self.starting
-        versions = [peer.report.settings for peer in engines] or [self.settings]
-        return list(dict.fromkeys(name for settings in versions for name in settings.names))
+        return [peer.report.settings for peer in engines] or [self.settings]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for settings in self.versions for name in settings.names))
+
+    @property
+    def adapters(self) -> AdapterList:
+        lists = map(self._catalog.listed, self.versions)
+        return {name: entry for listed in lists for name, entry in listed.items()}
 
     def unavailable_reason(self) -> str | None:
         """None too if it has been scaled to zero, since a request would then start an engine."""
@@ -153,7 +172,7 @@ class ServedModel:
         ranks: dict[EngineLink, tuple[bool, bool, Condition]] = {}
         pool_of: dict[EngineLink, EnginePool] = {}
         for pool in self.pools:
-            if name and name not in pool.names:
+            if name and name not in pool.names and name not in self._catalog.listed(pool.settings):
                 continue
             is_unread = not pool.text.done() or pool.text.exception() is not None
             for link in pool.links:

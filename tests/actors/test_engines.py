@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support import models
+from tests.support.adapters import write_adapter
 from tests.support.seeded_chats import SEEDED, ask
 from tests.support.server import FAULTY, Server, alive, wait_for
 
@@ -14,15 +15,19 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
+def server(tiny, tmp_path_factory):
     flags = ["-dp", 2, "--api-server-count", 2, "--no-standby", "--attention-backend", FAULTY]
+    flags += ["--enable-lora", "--allow-runtime-lora-updating"]
+    adapter = write_adapter(tiny, tmp_path_factory.mktemp("adapter"))
     with Server(tiny, *flags, "--num-gpu-blocks-override", 400) as server:
+        body = {"lora_name": "tuned", "lora_path": str(adapter)}
+        server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
         yield server
 
 
 @pytest.fixture(scope="module")
 def undisturbed(server):
-    return [answer.result() for answer in ask(server)]
+    return [answer.result() for answer in ask(server, "tuned")]
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def test_conversations_are_spread_and_later_turns_find_their_cache(server, whole
 @pytest.mark.parametrize("signals", [["SIGKILL"], ["SIGSTOP", "SIGKILL"]], ids=["one", "both"])
 def test_answers_outlive_engines(server, undisturbed, whole, signals):
     slowly = server.order("always", "dawdle")
-    answers = ask(server)
+    answers = ask(server, "tuned")
     status = server.until(
         lambda status: (
             status["requests"]["running"] == 5
@@ -96,7 +101,7 @@ def test_dead_ingresses_reload_no_weights_and_leave_no_request(server, undisturb
     assert all(incident["cause"].startswith("ingress") for incident in status["incidents"][-2:])
     server.until_idle()
     slowly.unlink()
-    assert [answer.result() for answer in ask(server)] == undisturbed
+    assert [answer.result() for answer in ask(server, "tuned")] == undisturbed
     assert sorted(server.pids("worker")) == sorted(workers)
     metrics, tokens = server.metrics(), "vllm:generation_tokens_total"
     assert metrics["stillup:replicas_lost_total"] == [counted["stillup:replicas_lost_total"][0], 2]

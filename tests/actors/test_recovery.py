@@ -14,6 +14,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support import models, tool_loops
+from tests.support.adapters import is_pefts_answer, write_adapter
 from tests.support.server import FAULTY, Server, alive, wait_for
 
 ANSWER = 150
@@ -29,9 +30,16 @@ salts = map(str, itertools.count())
 
 
 @pytest.fixture(scope="module")
-def shared(tiny, tmp_path_factory):
+def adapters(tiny, tmp_path_factory):
+    return {name: write_adapter(tiny, tmp_path_factory.mktemp(name), ord(name)) for name in "ab"}
+
+
+@pytest.fixture(scope="module")
+def shared(tiny, adapters, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("served") / "tiny")
-    with Server(folder, *FLAGS, "--num-gpu-blocks-override", 400) as server:
+    lora = ["--enable-lora", "--max-loras", 2, "--lora-modules"]
+    lora += [f"{name}={path}" for name, path in adapters.items()]
+    with Server(folder, *FLAGS, *lora, "--num-gpu-blocks-override", 400) as server:
         yield server, [stream.result() for stream in start(server)]
 
 
@@ -150,6 +158,22 @@ def test_a_fault_during_a_recovery(drill, name):
     os.kill(standby, getattr(signal, name))
     assert len(drill.check(streams)) == 2
     drill.check(late)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["worker", "kv_manager"])
+def test_two_adapters_and_the_base_match_peft_through_a_kill(drill, tiny, adapters, role):
+    server, body = drill.server, BODIES[0] | {"max_tokens": ANSWER}
+    slowly = server.order("always", "dawdle")
+    streams = {name: server.stream(**body, model=name) for name in [*adapters, None]}
+    for stream in streams.values():
+        stream.reach(3)
+    server.signal(role, "SIGKILL")
+    assert all(len(stream.tokens) < ANSWER for stream in streams.values())
+    slowly.unlink()
+    for name, stream in streams.items():
+        assert is_pefts_answer(tiny, adapters.get(name), body["prompt"], stream.result())
+    assert server.status()["epoch"] > drill.before["epoch"]
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from gpu_ops.triton_ops import TritonOps
 from tests.attention.test_long_context import Case
 from tests.gpu_ops.random_experts import random_layer
 from tests.gpu_ops.test_delta_rule import Case as DeltaRuleCase
+from tests.gpu_ops.test_lora import random_lora
 from tests.gpu_ops.test_packed import random_linear
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -105,6 +106,11 @@ def gates():
     OPS.gate_rows(values, NORM.gain[None], NORM, NORM.gain[None])
 
 
+def adapters(rank, dtype=BF16):
+    x = torch.zeros(1, 4096, dtype=dtype)
+    OPS.add_lora(x, x, random_lora([2048, 2048], 4096, rank, dtype, [0], x.device), gated=True)
+
+
 def sampling():
     logits, keys = torch.zeros(1, 128256, dtype=BF16), torch.zeros(1, 2, dtype=torch.int32)
     OPS.sample(logits, torch.ones(1), OPS.logit_floors(logits, torch.ones(1, 4)), keys)
@@ -128,6 +134,7 @@ CALLS = {
     "Gemma's norms and cap": gemma_norms_and_cap,
     "delta rule": partial(delta_rule, BF16),
     "gates": gates,
+    "adapters": partial(adapters, 16),
     "sampling": sampling,
 }
 # The other tilings and types. They take twice as long again, so the tests make them only if asked.
@@ -145,6 +152,9 @@ FURTHER_CALLS = {
     "latent attention, 128 heads": partial(latent_attention, BF16, group=128),
     "latent attention, FP8 cache": partial(latent_attention, FP8, group=128),
     "long context, FP8 cache": partial(long_context, FP8),
+    "adapters, rank 64": partial(adapters, 64),
+    "adapters, rank 512": partial(adapters, 512),
+    "adapters, float32": partial(adapters, 16, torch.float32),
     "latents, few tokens": partial(latents, 1),
     "latents, float32": partial(latents, 1, torch.float32),
     "int4, few tokens": partial(packed_products, "int4", 128, quantized_matmul.WARM_UP_ROWS),

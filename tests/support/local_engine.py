@@ -23,6 +23,11 @@ from scheduling.planner import Planner
 from scheduling.timing import StepClock
 
 
+def fill_slot(store, slot):
+    store.adapters.add_image(slot.digest, slot.adapter.weights)
+    store.adapters.fill(slot.number, slot.digest)
+
+
 class LocalEngine:
     def __init__(self, model, device="cpu", blocks=256, host_blocks=0, **settings):
         self.settings = settings = parse_settings(
@@ -59,19 +64,24 @@ class LocalEngine:
         while True:
             while len(launches) < 2 and (step := self.planner.plan(0)):
                 launches.append(self.runner.launch(step.plan))
+            if slot := self.planner.queues.adapters.next_load():
+                fill_slot(self.store, slot)
+                self.planner.queues.adapters.end_load(slot, succeeded=True)
+                continue
             if not launches:
                 return
             yield from self.planner.commit(launches.popleft().wait())
 
-    def generate(self, prompts, count, samplings=None):
+    def generate(self, prompts, count, samplings=None, adapters=None):
         for number, prompt in enumerate(prompts):
-            self.submit(number, prompt, count, samplings and samplings[number])
+            adapter = adapters and adapters[number]
+            self.submit(number, prompt, count, samplings and samplings[number], adapter=adapter)
         answers = [[] for _ in prompts]
         for progress in self.progress():
             answers[progress.id].append(progress.token)
         return answers
 
-    def logits(self, prompts, count):
+    def logits(self, prompts, count, adapters=None):
         """Greedy answers, and for each the logits that its tokens were drawn from."""
         seen, sample = {}, self.runner.sampler.sample
 
@@ -82,6 +92,6 @@ class LocalEngine:
             return sample(logits, rows, step)
 
         self.runner.sampler.sample = record
-        answers = self.generate(prompts, count)
+        answers = self.generate(prompts, count, adapters=adapters)
         self.runner.sampler.sample = sample
         return answers, [torch.stack(seen[number]) for number in range(len(prompts))]

@@ -15,9 +15,11 @@ from execution.startup.devices import describe_device
 from kv.blocks import BlockPool
 from modeling.checkpoint.files import read_model_spec
 from modeling.parallel.collectives import Rendezvous, open_rendezvous
+from scheduling.adapter_slots import AdapterSlot
 from scheduling.lookahead import has_room
 from scheduling.planner import Planner
 from scheduling.timing import StepClock
+from tests.support.local_engine import fill_slot
 
 BLOCKS = 64
 LOOPBACK = "127.0.0.1"
@@ -30,7 +32,11 @@ def run_rank(setup, port, pipe):
     rank = Rank(setup, store.weights.handle, setup.backends, setup.settings.ranks, meeting)
     rank.warm_up(store.allocate_pools(Capacity(BLOCKS, 0)))
     while True:
-        pipe.send(rank.runner.launch(pipe.recv()).wait())
+        work = pipe.recv()
+        if isinstance(work, AdapterSlot):
+            fill_slot(store, work)
+        else:
+            pipe.send(rank.runner.launch(work).wait())
 
 
 class LocalGroup:
@@ -46,6 +52,11 @@ class LocalGroup:
                 self.plans.append(step.plan)
                 for pipe in self._pipes:
                     pipe.send(step.plan)
+            if slot := planner.queues.adapters.next_load():
+                for pipe in self._pipes:
+                    pipe.send(slot)
+                planner.queues.adapters.end_load(slot, succeeded=True)
+                continue
             if not planner.in_flight:
                 return
             yield from planner.commit(self.next_result())

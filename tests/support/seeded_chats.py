@@ -14,8 +14,8 @@ CHATS = [
 ]
 
 
-def ask(server, **changes):
-    """Futures of each chat's choices' tokens."""
+def ask(server, adapter=None, **changes):
+    """Futures of each chat's choices' tokens. With an `adapter`, the last chat is for that."""
 
     def tokens(chat):
         reply = server.chat(**chat, **SEEDED | changes)
@@ -23,4 +23,4 @@ def ask(server, **changes):
         return [choice["token_ids"] for choice in reply.json()["choices"]]
 
     threads = ThreadPoolExecutor(len(CHATS))
-    return [threads.submit(tokens, chat) for chat in CHATS]
+    return [threads.submit(tokens, chat) for chat in [*CHATS[:-1], CHATS[-1] | {"model": adapter}]]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from contracts.errors import RequestError
-from contracts.requests import Sampling, Score, Submission
+from contracts.requests import Adapter, Sampling, Score, Submission
 from contracts.settings import Settings
 from serve_app.api.neutral.events import CallDelta, Delta, Usage
 from serve_app.api.neutral.requests import MAX_CHOICES, GenerationRequest
@@ -41,10 +41,12 @@ class Generation:
         stop_tokens: frozenset[int],
         detokenizer: Callable[[array], Detokenizer],
         new_reader: Callable[[], AnswerReader] | None,
+        adapter: Adapter | None = None,
     ) -> None:
         if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices.", param="n")
         self._engine, self._request, self.prompts = engine, request, prompts
+        self.adapter = adapter
         self._scores_prompts = request.scores_prompts
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
@@ -69,6 +71,7 @@ class Generation:
                     scores_prompt=self._scores_prompts and not number,
                     has_siblings=request.n > 1,
                     sparse=engine.model.prefills_sparsely(len(prompt)),
+                    adapter=adapter,
                 )
                 stream = Stream(
                     submission, self._wake, incremental=request.stream or bool(request.stop)
@@ -141,7 +144,9 @@ class Generation:
             awaits_scores = self._scores_prompts and not self._first_choice(index).answer
             if choice.read < len(stream.answer) and not awaits_scores:
                 deltas.append(self._advance(index, choice))
-            if not choice.ending and (stream.error or stream.finish in ("fault", "stuck", "nan")):
+            if not choice.ending and (
+                stream.error or stream.finish not in (None, "stop", "length")
+            ):
                 failed = stream
         if failed and not deltas:
             raise self._failure(failed)
@@ -214,6 +219,9 @@ class Generation:
         if stream.finish == "stuck":
             message = "The schema or grammar grew too complex to follow. Simplify it."
             return RequestError(message, code="grammar_too_complex")
+        if stream.finish == "adapter":
+            message = "The engine failed to load the adapter. The server's log has the cause."
+            return RequestError(message, 500, code="adapter_not_loaded")
         if stream.finish == "nan":
             message = (
                 "The model's logits are NaN or infinite. Either its activations overflow float16, "

@@ -10,12 +10,12 @@ from serve_app.fleet.pool import EnginePool
 
 class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+        self.fleet = fleet
         self._services: dict[tuple[EnginePool, int], Service] = {}  # by pool and context
 
     async def for_model(self, name: str | None) -> Service:
         """That of a version with an engine. While the model has none, this waits."""
-        pool = await self._fleet.pool(name)
+        pool = await self.fleet.pool(name)
         try:
             text = await pool.read_text()
         except StartupError as error:
@@ -24,7 +24,11 @@ class Dispatcher:
         if key not in self._services:
             self._services = {k: kept for k, kept in self._services.items() if not k[0].refusal}
             self._services[key] = Service(pool, text)
-        return self._services[key]
+        service = self._services[key]
+        if name and pool.settings.enable_lora and name not in pool.names:
+            adapter = await self.fleet.adapters.get(name, pool.settings, pool.model)
+            return service.with_adapter(adapter)
+        return service
 
     async def complete(self, request: CompletionRequest) -> Prepared:
         return await (await self.for_model(request.model)).complete(request)

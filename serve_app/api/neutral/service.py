@@ -1,10 +1,12 @@
 """Making a neutral request ready to run, whichever dialect it came in."""
 
+import copy
 from array import array
 from dataclasses import replace
 from typing import NamedTuple
 
 from contracts.errors import RequestError
+from contracts.requests import Adapter
 from serve_app.api.neutral.agent_requests import AgentRequest, leave_out_unusable
 from serve_app.api.neutral.choices import Generation
 from serve_app.api.neutral.prompts import Prompts
@@ -33,9 +35,15 @@ class Service:
         self._answers = AnswerPlanner(text, self._settings)
         template = self._answers.template
         self.prompts = Prompts(text, template, engine.context, engine.model.vocab_size)
+        self.adapter: Adapter | None = None
+
+    def with_adapter(self, adapter: Adapter) -> "Service":
+        adapted = copy.copy(self)
+        adapted.adapter = adapter
+        return adapted
 
     def model_name(self, asked: str | None) -> str:
-        names = self.engine.names
+        names = [self.adapter.name] if self.adapter else self.engine.names
         if asked and asked not in names:
             message = f"The model {asked[:200]} does not exist. This server has {names[0]}."
             raise RequestError(message, 404, "model", "model_not_found")
@@ -104,5 +112,12 @@ class Service:
 
         new_reader = plan.new_reader if isinstance(request, ChatRequest) else None
         return Generation(
-            self.engine, request, prompts, sampling, stop_tokens, detokenizer, new_reader
+            self.engine,
+            request,
+            prompts,
+            sampling,
+            stop_tokens,
+            detokenizer,
+            new_reader,
+            adapter=self.adapter,
         )

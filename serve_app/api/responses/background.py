@@ -19,9 +19,10 @@ _SECONDS_BETWEEN_DELTAS = 0.1
 
 def job_for(request: AgentRequest, prepared: Prepared) -> Job:
     seed = secrets.randbits(63) if request.seed is None else request.seed
-    settings = prepared.generation.settings
+    settings, adapter = prepared.generation.settings, prepared.generation.adapter
     request = request.model_copy(update={"seed": seed, "stream": True})
-    return Job(request, settings.recovery_timeout, (settings.model, settings.revision))
+    checkpoint = settings.model, settings.revision, adapter.digest if adapter else None
+    return Job(request, settings.recovery_timeout, checkpoint)
 
 
 async def generate(service: Dispatcher, job: Job) -> AsyncGenerator[Step, None]:

@@ -38,7 +38,7 @@ class Job:
 
     request: AgentRequest  # with a seed, so that the answer doesn't depend on who computes it
     patience_seconds: float  # for which it may wait for an ingress or an engine
-    checkpoint: tuple[str, str | None]  # the model and its revision
+    checkpoint: tuple[str, str | None, bytes | None]  # the model, its revision, and any adapter
     reads: list[list[int]] = field(default_factory=list)  # the tokens of each delta so far
 
 

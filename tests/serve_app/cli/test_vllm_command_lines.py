@@ -211,7 +211,10 @@ def test_spellings():
     ("line", "message"),
     [
         ("M --max-modle-len 5", "Did you mean --max-model-len"),
-        ("M --enable-lora", "no LoRA"),
+        ("M --lora-modules a=b", "needs enable_lora"),
+        ("M --enable-lora --lora-modules a", "name=path"),
+        ("M --enable-lora --lora-modules a=b a=c", "a comes twice"),
+        ("M --enable-lora --lora-dtype float16", "the model's dtype"),
         ("M --speculative-config {}", "no speculative"),
         ("--limit-mm-per-prompt images=1 --model M", "limit_mm_per_prompt can't be"),
         ("M --allowed-media-domains https://a.example", "name alone"),

@@ -8,6 +8,7 @@ import pytest
 
 from stillup import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.support import models
+from tests.support.adapters import is_pefts_answer, write_adapter
 from tests.support.scripted import call
 from tests.support.server import FAULTY, Server, wait_for
 
@@ -77,21 +78,23 @@ def test_a_misspelled_setting_is_refused(tiny):
 
 SCRIPT = """
 import json, os, sys, time
-from stillup import LLM, SamplingParams
+from stillup import LLM, LoRARequest, SamplingParams
 
-model, backend, prompts = sys.argv[1:]
-llm = LLM(model, device="cpu", standby=False, attention_backend=backend)
+model, adapter, backend, prompts = sys.argv[1:]
+llm = LLM(model, device="cpu", standby=False, attention_backend=backend, enable_lora=True)
 params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
-outputs = llm.generate(json.loads(prompts), params)
+loras = [None, None, None, LoRARequest("tuned", 1, adapter)]
+outputs = llm.generate(json.loads(prompts), params, lora_request=loras)
 print("ANSWERS", json.dumps([output.outputs[0].token_ids for output in outputs]), flush=True)
 time.sleep(600)
 """
 
 
 @pytest.mark.slow
-def test_a_real_engine_outlives_its_worker_and_not_its_script(tiny):
-    prompts = [models.random_tokens(20, seed) for seed in range(3)]
-    script = Server(command=[sys.executable, "-c", SCRIPT, tiny, FAULTY, json.dumps(prompts)])
+def test_a_real_engine_outlives_its_worker_and_not_its_script(tiny, tmp_path):
+    prompts = [models.random_tokens(20, seed) for seed in range(4)]
+    arguments = [tiny, write_adapter(tiny, tmp_path), FAULTY, json.dumps(prompts)]
+    script = Server(command=[sys.executable, "-c", SCRIPT, *arguments])
     crash = script.order("at-30", "exit")
 
     def printed(words):
@@ -102,8 +105,9 @@ def test_a_real_engine_outlives_its_worker_and_not_its_script(tiny):
     try:
         printed("worker 0 died")
         crash.unlink()
-        answers = json.loads(printed("ANSWERS").partition("\n")[0])
-        assert answers == [models.reference_answer(tiny, prompt, 40) for prompt in prompts]
+        *answers, tuned = json.loads(printed("ANSWERS").partition("\n")[0])
+        assert answers == [models.reference_answer(tiny, prompt, 40) for prompt in prompts[:3]]
+        assert len(tuned) == 40 and is_pefts_answer(tiny, tmp_path, prompts[3], tuned)
         script.process.kill()
         wait_for(lambda: not script.family(), 120, 0.5)
     finally:

@@ -1,0 +1,1 @@
+"""LoRA adapters: PEFT's folders, and the form that an adapter has on a rank."""
