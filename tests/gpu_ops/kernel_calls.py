@@ -18,7 +18,7 @@ from gpu_ops.kernels.experts import grouped
 from gpu_ops.torch_ops import LatentForm, Linear, Norm
 from gpu_ops.triton_ops import TritonOps
 from tests.attention.test_long_context import Case
-from tests.gpu_ops.random_experts import random_layer
+from tests.gpu_ops.random_experts import as_gemma4, as_gpt_oss, random_layer
 from tests.gpu_ops.test_delta_rule import Case as DeltaRuleCase
 from tests.gpu_ops.test_lora import random_lora
 from tests.gpu_ops.test_packed import random_linear
@@ -56,10 +56,11 @@ def plain_products():
         OPS.project_onto(x[:, :64].clone(), x, linear)
 
 
-def experts(token_counts, *packing, dtype=BF16):
+def experts(token_counts, *packing, dtype=BF16, kind=None):
     """With 16 experts and 8 for a token, 2, 17 and 113 tokens each have a tiling of their own."""
     routing = Routing(16, 8, "sigmoid", groups=4, top_groups=3)
     layer = random_layer(routing, 512, 768, dtype, packing=packing)
+    layer = kind(*layer) if kind else layer
     for tokens in token_counts:
         OPS.mix_experts(layer[0].gain.repeat(tokens, 1), *layer)
 
@@ -160,11 +161,15 @@ FURTHER_CALLS = {
     "int4, few tokens": partial(packed_products, "int4", 128, quantized_matmul.WARM_UP_ROWS),
     "int8, few tokens": partial(packed_products, "int8", 32, quantized_matmul.WARM_UP_ROWS),
     "FP8 by row, few tokens": partial(packed_products, "fp8", 0, quantized_matmul.WARM_UP_ROWS),
+    "NVFP4": partial(packed_products, "fp4", 16, [300]),
     "FP8 by block": partial(packed_products, "fp8", 128, quantized_matmul.WARM_UP_ROWS),
     "delta rule, float32": partial(delta_rule, torch.float32),
     "experts, few tokens": partial(experts, [2, 17]),
     "experts, float32": partial(experts, [1, 2], dtype=torch.float32),
     "experts, int4": partial(experts, [1, 2, 113], "int4", 128),
+    "experts, MXFP4": partial(experts, [2, 113], "fp4", 32, kind=as_gpt_oss),
+    "experts, Gemma 4": partial(experts, [1, 113], kind=as_gemma4),
+    "experts, gpt-oss": partial(experts, [1, 113], kind=as_gpt_oss),
     "experts, int8": partial(experts, [1, 2, 113], "int8", 32),
     "experts, FP8 by row": partial(experts, [1, 2, 17, 113], "fp8", 0),
     "experts, FP8 by block": partial(experts, [1, 2, 113], "fp8", 128),

@@ -1,6 +1,7 @@
 """The kernels compile for GPUs that aren't here, and fit them.
 
-ALL_TILINGS=1 adds the smaller tilings and the other types: set it after changing a Triton kernel.
+ALL_TILINGS=1 adds the smaller tilings and the other types, and compiles each for every chip. Set it
+after changing a Triton kernel.
 """
 
 import ctypes
