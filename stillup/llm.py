@@ -15,10 +15,12 @@ from contracts.errors import RequestError
 from contracts.settings import parse_settings
 from serve_app.api.python.outputs import RequestOutput
 from serve_app.offline.client import OfflineEngine
+from stillup.images import image_urls, with_image_urls
 from stillup.lora_request import LoRARequest
 from stillup.sampling_params import SamplingParams
 
-# Text, token ids, or a dictionary with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`.
+# Text, token ids, or a dictionary with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`
+# and `multi_modal_data`.
 Prompt = str | list[int] | dict[str, Any]
 Messages = list[dict[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
@@ -87,7 +89,7 @@ class LLM:
         chats: Sequence[Any] = (
             [messages] if messages and isinstance(messages[0], dict) else messages
         )
-        prompts = [options | {"messages": chat} for chat in chats]
+        prompts = [options | {"messages": list(map(with_image_urls, chat))} for chat in chats]
         return self._run(prompts, sampling_params, lora_request, use_tqdm, return_exceptions)
 
     def shutdown(self) -> None:
@@ -156,9 +158,11 @@ def _current_cluster() -> str | None:
 
 
 def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
-    given = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}
+    given: dict[str, Any] = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}
     fields = {"prompt": given.pop("prompt", None), "cache_salt": given.pop("cache_salt", None)}
     fields["prompt"] = given.pop("prompt_token_ids", fields["prompt"])
+    if media := given.pop("multi_modal_data", None):
+        fields["image_urls"] = image_urls(media)
     if unknown := next((name for name, value in given.items() if value is not None), None):
         raise RequestError(f"A prompt's {unknown} is not supported.", param=unknown)
     # In a list, so that a list of texts can't pass for one prompt.

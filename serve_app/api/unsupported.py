@@ -39,8 +39,8 @@ WITHOUT_EFFECT = frozenset(
         *("metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_options"),
         *("prompt_cache_retention", "safety_identifier", "service_tier", "session_id", "store"),
         *("stream_interval", "user"),
-        # They tune beam search, images or routes that Stillup refuses or lacks.
-        *("length_penalty", "media_io_kwargs", "mm_payload", "mm_processor_kwargs"),
+        # They tune beam search or routes that Stillup refuses or lacks.
+        *("length_penalty", "mm_payload"),
         *("return_mm_kwargs", "return_token_offsets", "routed_experts_prompt_start"),
         # Text is always what the tokenizer's own decoder makes of the tokens.
         "spaces_between_special_tokens",

@@ -1,38 +1,61 @@
 """Giving each picture its tokens in a prompt, and finding where they came to lie."""
 
-from array import array
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from contracts.errors import RequestError
 from contracts.images import Image
 from modeling.vision.tower import Processed
+from serve_app.images.marks import MARK, new_mark
 
 
-def expand_placeholders(rendered: str, placeholder: str, pictures: Sequence[Processed]) -> str:
-    first, *rest = rendered.split(placeholder)
-    if len(rest) != len(pictures):
-        raise _mismatch(f"The prompt has {len(rest)} of {placeholder} for {len(pictures)} images.")
-    return first + "".join(each.text + after for each, after in zip(pictures, rest, strict=True))
+def mark_placeholders(prompt: str, placeholder: str, count: int) -> tuple[str, list[str]]:
+    """For a prompt that its author has rendered: the same with marks, and the marks in order."""
+    first, *rest = prompt.split(placeholder)
+    if len(rest) != count:
+        message = f"The prompt needs a {placeholder} for each of its {count} images."
+        raise RequestError(f"{message} It has {len(rest)}.", param="prompt")
+    marks: list[str] = [new_mark() for _ in rest]
+    return first + "".join(map(str.__add__, marks, rest)), marks
 
 
-def place_images(prompt: array, image_token: int, pictures: Sequence[Processed]) -> list[Image]:
-    """The pictures' images, each at the start of its run of `image_token`."""
-    images = [image for picture in pictures for image in picture.images]
-    if prompt.count(image_token) != sum(image.tokens for image in images):
-        raise _mismatch("The prompt's image tokens are not those of its images.")
-    placed: list[Image] = []
+def expand_marks(
+    rendered: str, placeholder: str, pictures: Mapping[str, Processed]
+) -> tuple[str, list[Image]]:
+    """The prompt with each picture's own text in place of its mark, and the images in order."""
+    found: list[str] = []
+
+    def expand(match: re.Match[str]) -> str:
+        space, mark = match.groups("")
+        if mark not in pictures:
+            return match[0]
+        found.append(mark)
+        return pictures[mark].text + space
+
+    expanded = re.sub(rf"(?:{re.escape(placeholder)}(\s*))?{MARK.pattern}", expand, rendered)
+    if missing := pictures.keys() - found:
+        message = f"The chat template leaves out {len(missing)} of the images in messages."
+        raise RequestError(message, param="messages")
+    return expanded, [image for mark in found for image in pictures[mark].images]
+
+
+def place_images(
+    prompt: Sequence[int], image_token: int, images: Sequence[Image]
+) -> tuple[Image, ...]:
+    """Each at its run of `image_token`. A run of another length is one that the text spelt out."""
+    is_image = np.asarray(prompt) == image_token
+    edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
+    runs = iter(edges.reshape(-1, 2).tolist())
+    placed = []
     for image in images:
-        start = prompt.index(image_token, placed[-1].end if placed else 0)
+        start = next((start for start, end in runs if end - start == image.tokens), None)
+        if start is None or start + image.tokens == len(prompt):
+            raise RequestError(
+                "An image's tokens are not whole in the prompt. Either truncate_prompt_tokens has "
+                "cut them, or the tokenizer lacks the model's image tokens."
+            )
         placed.append(replace(image, start=start))
-    if placed[-1].end == len(prompt):
-        raise RequestError("The prompt ends inside an image.", param="messages")
-    return placed
-
-
-def _mismatch(problem: str) -> RequestError:
-    causes = (
-        "Either a message's text has the model's own image tokens, or the chat template or "
-        "truncate_prompt_tokens has cut an image out."
-    )
-    return RequestError(f"{problem} {causes}", param="messages")
+    return tuple(placed)

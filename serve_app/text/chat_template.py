@@ -7,6 +7,7 @@ from functools import cached_property
 
 from contracts.errors import RequestError
 from serve_app.api.unsupported import unsupported
+from serve_app.images.marks import MARK, as_parts
 from serve_app.text import history
 from serve_app.text.conversation import Conversation
 from serve_app.text.model_text import Text
@@ -45,6 +46,8 @@ class ChatTemplate:
         if tools and not self.describes_tools and chat.tool_choice != "none":
             assert form.instructions
             messages = self._with_instructions(messages, form.instructions(tools))
+        if any(message.image_urls for message in chat.messages) and self._renders_parts:
+            messages = [_with_image_parts(message) for message in messages]
         continues = chat.continue_final_message
         options = self._variables(chat) | chat.chat_template_kwargs
         options["add_generation_prompt"] = chat.add_generation_prompt and not continues
@@ -114,6 +117,13 @@ class ChatTemplate:
         return _TRIAL_WORD in self._trial([{"role": "system", "content": _TRIAL_WORD}, _TRIAL_USER])
 
     @cached_property
+    def _renders_parts(self) -> bool:
+        """A template for text alone refuses a list of parts, or prints it as Python would."""
+        parts = [{"type": "image"}, {"type": "text", "text": _TRIAL_WORD}]
+        prompt = self._trial([{"role": "user", "content": parts}])
+        return _TRIAL_WORD in prompt and str(parts) not in prompt
+
+    @cached_property
     def _renders_later_system(self) -> bool:
         system = {"role": "system", "content": _TRIAL_WORD}
         reply = {"role": "assistant", "content": "Hi"}
@@ -161,6 +171,13 @@ class ChatTemplate:
             return self._text.render_chat(messages, {"tools": tools, "add_generation_prompt": True})
         except RequestError:
             return ""
+
+
+def _with_image_parts(message: Json) -> Json:
+    """Few templates take parts in others' turns than the user's. There a mark stays as text."""
+    if message["role"] == "user" and MARK.search(message["content"]):
+        return message | {"content": as_parts(message["content"])}
+    return message
 
 
 def _trial_tool(name: str) -> Json:

@@ -11,6 +11,7 @@ from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_val
 
 from contracts.errors import RequestError
 from serve_app.api.fields import Fields, at_most
+from serve_app.images.marks import Mark, new_mark
 from serve_app.text.json_text import parse_json
 
 MAX_MESSAGES = 2**15
@@ -89,6 +90,14 @@ class ToolCall(Fields):
     function: CalledFunction
 
 
+def _image_url(part: dict[str, Any]) -> str:
+    given = part.get("image_url")
+    url = given.get("url") if isinstance(given, dict) else given
+    if not isinstance(url, str):
+        raise ValueError("an image_url part needs a string under `image_url.url`")
+    return url.strip()
+
+
 class Message(Fields):
     model_config = ConfigDict(extra="allow")  # templates may read `name` and the like
 
@@ -99,21 +108,42 @@ class Message(Fields):
     refusal: str = ""
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     function_call: CalledFunction | None = None
+    image_urls: dict[str, str] = Field(default_factory=dict)  # by their marks in `content`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mark_images(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        content, urls = fields.get("content"), {}
+        if isinstance(content, list) and fields.get("role") != "assistant":
+            content = list(content)
+            for index, part in enumerate(content):
+                if isinstance(part, dict) and part.get("type") == "image_url":
+                    content[index] = mark = new_mark()
+                    urls[mark] = _image_url(part)
+        return fields | {"content": "" if content is None else content, "image_urls": urls}
 
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        texts = []
+        texts: list[str] = []
         for part in content:
+            if isinstance(part, Mark):
+                texts.append(part)
+                continue
             kind = part.get("type", "text") if isinstance(part, dict) else None
             if kind not in ("text", "refusal"):
-                raise ValueError(f"only text parts are supported, not {kind or 'this part'!s:.50}")
+                known = "text parts, and image_url outside the assistant's turns,"
+                raise ValueError(f"only {known} are supported, not {kind or 'this part'!s:.50}")
             if not isinstance(part.get(kind), str):
                 raise ValueError(f"a {kind} part needs a string under `{kind}`")
+            if texts and not isinstance(texts[-1], Mark):
+                texts.append("\n")
             texts.append(part[kind])
-        return "\n".join(texts)
+        return "".join(texts)
 
     def for_template(self) -> dict[str, Any]:
         fields = dict(self.model_extra or {})
@@ -144,6 +174,9 @@ class Conversation(Fields):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    # vLLM's options for images, which are refused in a chat that has any.
+    mm_processor_kwargs: Any = None
+    media_io_kwargs: Any = None
 
     @field_validator("messages", mode="before")
     @classmethod

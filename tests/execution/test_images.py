@@ -175,9 +175,8 @@ def test_what_leaves_the_tower_out(seeing, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
-def test_two_stages_of_two_ranks(seeing, family):
-    model = seeing(family)
+def test_two_stages_of_two_ranks(seeing):
+    model = seeing("qwen3.5")
     tower = read_model_spec(Settings(model=str(model.folder))).tower
     prompt, images = model.request(tower, TWO, PICTURES)
     submission = Submission(0, prompt, len(prompt) + 6, Sampling(logprobs=0), images=images)

@@ -1,7 +1,9 @@
 """Small random checkpoints that can see, with transformers' processor and model of each."""
 
+import base64
 import copy
 import functools
+import io
 import json
 from array import array
 from unittest import mock
@@ -14,7 +16,7 @@ from tokenizers import Tokenizer
 from transformers.models.gemma4_unified import modeling_gemma4_unified as gemma4_unified
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from serve_app.images.placing import expand_placeholders, place_images
+from serve_app.images.placing import expand_marks, mark_placeholders, place_images
 from tests.support import models, published
 
 OPENER, IMAGE, CLOSER = 260, 261, 262
@@ -100,6 +102,20 @@ def picture(width=72, height=48, seed=0):
     return PIL.Image.fromarray(noise)
 
 
+def file_of(picture, format="PNG", **options):
+    file = io.BytesIO()
+    picture.save(file, format, **options)
+    return file.getvalue()
+
+
+def data_url(file):
+    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
+
+
+def image_part(picture):
+    return {"type": "image_url", "image_url": {"url": data_url(file_of(picture))}}
+
+
 class Seeing:
     def __init__(self, folder, family, **text_changes):
         config, (processor_class, options), words, self.placeholder = copy.deepcopy(
@@ -123,9 +139,12 @@ class Seeing:
         """Stillup's prompt and images for a text with {} in place of each picture."""
         spell, processor = self.tokenizer.convert_ids_to_tokens, tower.processor()
         processed = [tower.process(processor, each, spell) for each in pictures]
-        text = expand_placeholders(self._filled(text), tower.placeholder(spell), processed)
+        text, marks = mark_placeholders(self._filled(text), tower.placeholder(spell), len(pictures))
+        text, images = expand_marks(
+            text, self.placeholder, dict(zip(marks, processed, strict=True))
+        )
         prompt = array("i", self.tokenizer.encode(text))
-        return prompt, tuple(place_images(prompt, IMAGE, processed)) if pictures else ()
+        return prompt, place_images(prompt, IMAGE, images)
 
     def expected(self, text, pictures, count):
         """transformers' prompt, its greedy answer, and the logits of the answer's tokens."""

@@ -9,7 +9,14 @@ from pydantic import BeforeValidator, Field
 
 from contracts.errors import RequestError
 from serve_app.api.fields import Fields, Json, at_most, checked
-from serve_app.api.neutral.agent_requests import AgentRequest, History, agent_request, at_most_parts
+from serve_app.api.neutral.agent_requests import (
+    AgentRequest,
+    History,
+    agent_request,
+    at_most_parts,
+    image_part,
+    text_part,
+)
 from serve_app.api.neutral.requests import Count, Stops
 from serve_app.api.unsupported import refuse_unsupported
 from serve_app.text.conversation import (
@@ -43,6 +50,28 @@ class Part(Fields):
     type: str
     text: str = ""
     tool_name: str = ""  # of a tool_reference
+    source: Any = None  # of an image or a document
+
+
+def _source_url(source: Any) -> str | None:
+    """None for an image that is not in the request or at a URL, such as an uploaded file."""
+    match source:
+        case {"type": "base64", "data": str(data)}:
+            return f"data:;base64,{data}"
+        case {"type": "url", "url": str(url)}:
+            return url
+    return None
+
+
+def _required_url(source: Any) -> str:
+    if (url := _source_url(source)) is None:
+        raise ValueError("it must have the type base64 and data, or the type url and a url")
+    return url
+
+
+class ImageBlock(Fields):
+    type: Literal["image"]
+    url: Annotated[str, BeforeValidator(_required_url)] = Field(alias="source")
 
 
 class TextBlock(Fields):
@@ -70,16 +99,16 @@ class ToolResultBlock(Fields):
 
 
 def _only_known(block: Any) -> Any:
-    known = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+    known = ("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result")
     if isinstance(block, dict) and block.get("type") not in known:
         raise ValueError(
-            f"only text, thinking and tools are supported, not {block.get('type')!s:.50}"
+            f"only text, images, thinking and tools are supported, not {block.get('type')!s:.50}"
         )
     return block
 
 
 Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
     Field(discriminator="type"),
     BeforeValidator(_only_known),
 ]
@@ -182,14 +211,16 @@ def _history(body: MessagesBody) -> History:
     if system and system[0].startswith(_BILLING_HEADER):
         system[0] = system[0].partition("\n")[2]
     if text := "\n".join(filter(None, system)):
-        history.say("system", text)
+        history.say("system", [text_part(text)])
     for number, turn in enumerate(body.messages):
-        texts = []
+        parts = []
         for block in turn.content:
             if isinstance(block, TextBlock):
-                texts.append(block.text)
+                parts.append(text_part(block.text))
+            elif isinstance(block, ImageBlock) and turn.role != "assistant":
+                parts.append(image_part(block.url))
             elif isinstance(block, ToolResultBlock) and turn.role == "user":
-                history.result(block.tool_use_id, _result_text(block, history))
+                history.result(block.tool_use_id, _result_parts(block, history))
             elif isinstance(block, ThinkingBlock) and turn.role == "assistant":
                 history.think(block.thinking)
             elif isinstance(block, ToolUseBlock) and turn.role == "assistant":
@@ -197,24 +228,25 @@ def _history(body: MessagesBody) -> History:
             else:
                 message = f"messages.{number}: a {turn.role} turn can't have a {block.type} block."
                 raise RequestError(message, param="messages")
-        is_empty_beginning = (
-            turn is body.messages[-1] and turn.role == "assistant" and not any(texts)
-        )
-        if texts and not is_empty_beginning:
-            history.say(turn.role, "\n".join(texts))
+        is_beginning = turn is body.messages[-1] and turn.role == "assistant"
+        if any(part["text"] for part in parts) if is_beginning else parts:
+            history.say(turn.role, parts)
     return history
 
 
-def _result_text(result: ToolResultBlock, history: History) -> str:
-    texts = []
+def _result_parts(result: ToolResultBlock, history: History) -> list[Json]:
+    parts = []
     for part in result.content:
         if part.type in ("text", "tool_reference"):
-            texts.append(part.text or part.tool_name)
+            parts.append(text_part(part.text or part.tool_name))
+        elif part.type == "image" and (url := _source_url(part.source)):
+            parts.append(image_part(url))
         else:
-            texts.append(history.in_place_of_media())
-    text = "\n".join(texts)
-    # Templates have no mark for a call that failed.
-    return f"Error: {text}" if result.is_error else text
+            parts.append(history.in_place_of_media())
+    if result.is_error:  # Templates have no mark for a call that failed.
+        first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+        parts.insert(0, text_part(f"Error: {first}"))
+    return parts
 
 
 def _function(tool: Tool) -> Json:

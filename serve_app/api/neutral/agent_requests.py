@@ -17,6 +17,7 @@ from pydantic import BeforeValidator
 from contracts.errors import RequestError
 from serve_app.api.fields import Json, checked
 from serve_app.api.neutral.requests import ChatRequest, GenerationRequest
+from serve_app.images.marks import MARK
 from serve_app.text.conversation import MAX_PARTS, Conversation, Message
 from serve_app.text.model_text import Text
 
@@ -24,6 +25,8 @@ from serve_app.text.model_text import Text
 _PASSED_ON = {*GenerationRequest.model_fields, "chat_template_kwargs"}
 _PASSED_ON -= {"n", "prompt_logprobs"}
 _SYSTEM_ROLES = ("system", "developer")
+_MEDIA_LEFT_OUT = "media_in_tool_results"
+_MEDIA_NOTE = "[An image or a file is left out here, because this model can't read it.]"
 
 
 class AgentRequest(ChatRequest):
@@ -37,8 +40,12 @@ def agent_request(body: Json, translated: Json) -> AgentRequest:
     return checked(AgentRequest, passed_on | given)
 
 
-def leave_out_unusable(request: AgentRequest, text: Text) -> list[str]:
-    """Take out the settings that this model has no place for. Returns all that is left out."""
+def leave_out_unusable(request: AgentRequest, text: Text, takes_images: bool) -> list[str]:
+    """Take out what this model has no place for. Returns all that is left out."""
+    for message in () if takes_images else request.messages:
+        if message.role == "tool" and message.image_urls:
+            message.content, message.image_urls = MARK.sub(_MEDIA_NOTE, message.content), {}
+            request.left_out = sorted({*request.left_out, _MEDIA_LEFT_OUT})
     if request.thinking_token_budget >= 0 and text.vocabulary.thought_tokens is None:
         request.thinking_token_budget = -1
         request.left_out.append("thinking_token_budget")
@@ -46,6 +53,14 @@ def leave_out_unusable(request: AgentRequest, text: Text) -> list[str]:
         request.verbosity = None
         request.left_out.append("verbosity")
     return request.left_out
+
+
+def text_part(text: str) -> Json:
+    return {"text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": url}
 
 
 class History:
@@ -57,11 +72,11 @@ class History:
         calls = (call for message in self.messages for call in message.get("tool_calls", ()))
         self._called = {call["id"]: call["function"]["name"] for call in calls}
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, parts: list[Json]) -> None:
         if role == "assistant":
-            self._answer()["content"].append({"text": text})
+            self._answer()["content"] += parts
         else:
-            self.messages.append({"role": role, "content": text})
+            self.messages.append({"role": role, "content": parts})
 
     def think(self, text: str) -> None:
         if text:
@@ -73,16 +88,16 @@ class History:
         self._answer().setdefault("tool_calls", []).append(call)
         self._called[call_id] = name
 
-    def result(self, call_id: str, text: str) -> None:
-        message = {"role": "tool", "tool_call_id": call_id, "content": text}
+    def result(self, call_id: str, parts: list[Json]) -> None:
+        message: Json = {"role": "tool", "tool_call_id": call_id, "content": parts}
         if call_id in self._called:
             message["name"] = self._called[call_id]  # Some templates show it.
         self.messages.append(message)
 
-    def in_place_of_media(self) -> str:
-        """What the model reads for an image or a file that a tool has returned."""
-        self.left_out.add("media_in_tool_results")
-        return "[An image or a file is left out here, because this model reads only text.]"
+    def in_place_of_media(self) -> Json:
+        """What the model reads for a file that a tool has returned, unless it is an image."""
+        self.left_out.add(_MEDIA_LEFT_OUT)
+        return text_part(_MEDIA_NOTE)
 
     def _answer(self) -> Json:
         """The assistant's adjacent parts make one turn, as they did when the model wrote them."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from contracts.errors import RequestError
+from contracts.images import Image
 from contracts.requests import Adapter, Sampling, Score, Submission
 from contracts.settings import Settings
 from serve_app.api.neutral.events import CallDelta, Delta, Usage
@@ -37,6 +38,7 @@ class Generation:
         engine: EnginePool,
         request: GenerationRequest,
         prompts: list[array],
+        images: tuple[Image, ...],  # If there are any, there is one prompt.
         sampling: Sampling,
         stop_tokens: frozenset[int],
         detokenizer: Callable[[array], Detokenizer],
@@ -68,6 +70,7 @@ class Generation:
                     replace(sampling, seed=seed),
                     stop_tokens,
                     salt + engine.model.cache_key(len(prompt)),
+                    images=images,
                     scores_prompt=self._scores_prompts and not number,
                     has_siblings=request.n > 1,
                     sparse=engine.model.prefills_sparsely(len(prompt)),
@@ -97,7 +100,9 @@ class Generation:
             choice.reader = None
 
     def __enter__(self) -> Self:
-        self._engine.admit(self.prompts, len(self._choices))
+        first_choices = self._choices[:: self._request.n]
+        prompts = [_identity(choice.stream.submission) for choice in first_choices]
+        self._engine.admit(prompts, len(self._choices))
         for choice in self._choices:
             self._engine.open(choice.stream)
         return self
@@ -228,9 +233,15 @@ class Generation:
                 "so serve it with dtype bfloat16 or float32, or its weights are damaged."
             )
             return RequestError(message, 500, code="logits_not_finite")
-        self._engine.ban(stream.submission.prompt)
+        self._engine.ban(_identity(stream.submission))
         message = "This request brought down the workers each time that it ran, alone too."
         return RequestError(message, 500, code="request_faulted")
+
+
+def _identity(submission: Submission) -> array:
+    """What a prompt that caused faults is known by. Images of one size have the same tokens."""
+    digests = b"".join(image.digest for image in submission.images)
+    return submission.prompt + array("i", digests) if digests else submission.prompt
 
 
 def _split_content(delta: Delta, reader: AnswerReader) -> None:

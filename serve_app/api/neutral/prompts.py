@@ -87,6 +87,11 @@ class Prompts:
 
         return await self._off_loop(encode, sum(map(len, words))) if words else ()
 
+    def require_room(self, tokens: int, param: str) -> None:
+        """For a prompt that will have at least so many tokens, which can't be truncated."""
+        if tokens >= self._context:
+            raise self._too_long(tokens, param, is_exact=False)
+
     def _truncation_limit(self, request: ChatRequest | CompletionRequest) -> int | None:
         limit = request.truncate_prompt_tokens
         if limit == -1:

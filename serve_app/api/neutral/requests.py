@@ -135,6 +135,12 @@ class CompletionRequest(GenerationRequest):
         return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
 
 
+class ImagesRequest(CompletionRequest):
+    """From Python alone: one text, with the model's own placeholder for each image."""
+
+    image_urls: list[str]
+
+
 class ChatRequest(GenerationRequest, Conversation):
     logprobs: bool = False
     top_logprobs: Count = 0

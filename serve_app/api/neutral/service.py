@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from contracts.errors import RequestError
+from contracts.images import Image
 from contracts.requests import Adapter
 from serve_app.api.neutral.agent_requests import AgentRequest, leave_out_unusable
 from serve_app.api.neutral.choices import Generation
+from serve_app.api.neutral.prompt_images import PromptImages
 from serve_app.api.neutral.prompts import Prompts
 from serve_app.api.neutral.request_params import sampling_for
-from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
+from serve_app.api.neutral.requests import ChatRequest, CompletionRequest, ImagesRequest
 from serve_app.fleet.pool import EnginePool
 from serve_app.text.answers.planner import AnswerPlan, AnswerPlanner
 from serve_app.text.conversation import Conversation
@@ -35,6 +37,7 @@ class Service:
         self._answers = AnswerPlanner(text, self._settings)
         template = self._answers.template
         self.prompts = Prompts(text, template, engine.context, engine.model.vocab_size)
+        self._images = PromptImages(engine.model, text, self._settings, self.prompts)
         self.adapter: Adapter | None = None
 
     def with_adapter(self, adapter: Adapter) -> "Service":
@@ -52,18 +55,21 @@ class Service:
     async def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             return await self.prompts.encode(prompt, add_special_tokens, "prompt")
-        rendered = await self.prompts.render(prompt)
+        rendered, _ = await self._images.render(prompt)
         return await self.prompts.encode(rendered, add_special_tokens, "messages")
 
     async def count_tokens(self, request: AgentRequest) -> int:
         """Of the prompt that `chat` would make."""
         self.model_name(request.model)
-        leave_out_unusable(request, self.text)
+        leave_out_unusable(request, self.text, self._images.are_taken)
         return len(await self.tokenize(request, request.add_special_tokens))
 
     async def complete(self, request: CompletionRequest) -> Prepared:
         name, prompts, echoes = self.model_name(request.model), [], []
+        images: list[Image] = []
         for given in request.prompt:
+            if isinstance(request, ImagesRequest):
+                given, images = await self._images.fill_in(given, request)
             tokens = await self.prompts.tokens_for(given, request, "prompt")
             prompts.append(tokens)
             if request.echo and isinstance(given, str) and request.truncate_prompt_tokens is None:
@@ -71,22 +77,26 @@ class Service:
             elif request.echo:
                 echoes.append(await self.prompts.decode(tokens.tolist(), "prompt"))
         plan = await self._answers.for_completion(request, prompts)
-        generation = await self._generation(request, prompts, plan)
+        generation = await self._generation(request, prompts, images, plan)
         return Prepared(generation, name, self.text, plan.unenforced, echoes)
 
     async def chat(self, request: ChatRequest) -> Prepared:
         name = self.model_name(request.model)
-        left_out = (
-            leave_out_unusable(request, self.text) if isinstance(request, AgentRequest) else []
-        )
-        rendered = await self.prompts.render(request)
+        left_out = []
+        if isinstance(request, AgentRequest):
+            left_out = leave_out_unusable(request, self.text, self._images.are_taken)
+        rendered, images = await self._images.render(request, request.cache_salt)
         prompt = await self.prompts.tokens_for(rendered, request, "messages")
         plan = await self._answers.for_chat(request, rendered)
-        generation = await self._generation(request, [prompt], plan)
+        generation = await self._generation(request, [prompt], images, plan)
         return Prepared(generation, name, self.text, plan.unenforced + left_out, [rendered])
 
     async def _generation(
-        self, request: ChatRequest | CompletionRequest, prompts: list[array], plan: AnswerPlan
+        self,
+        request: ChatRequest | CompletionRequest,
+        prompts: list[array],
+        images: list[Image],
+        plan: AnswerPlan,
     ) -> Generation:
         text, vocab = self.text, self.engine.model.vocab_size
         sampling = replace(
@@ -111,10 +121,12 @@ class Service:
             )
 
         new_reader = plan.new_reader if isinstance(request, ChatRequest) else None
+        placed = await self._images.place(prompts[0], images) if images else ()
         return Generation(
             self.engine,
             request,
             prompts,
+            placed,
             sampling,
             stop_tokens,
             detokenizer,

@@ -7,7 +7,12 @@ from contracts.requests import Score
 from serve_app.api.fields import Json, checked
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.neutral.events import Delta, joined
-from serve_app.api.neutral.requests import ChatRequest, CompletionRequest, GenerationRequest
+from serve_app.api.neutral.requests import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    ImagesRequest,
+)
 from serve_app.api.openai.logprobs import TokenNames, ranked
 from serve_app.api.python.outputs import CompletionOutput, Logprob, RequestOutput
 
@@ -22,7 +27,7 @@ async def generate(service: Dispatcher, fields: Json) -> RequestOutput:
         prepared = await service.chat(request)
         [given] = prepared.prompt_texts
     else:
-        request = checked(CompletionRequest, fields)
+        request = checked(ImagesRequest if fields.get("image_urls") else CompletionRequest, fields)
         prepared = await service.complete(request)
         [given] = fields["prompt"]
     generation, names = prepared.generation, TokenNames(prepared.text.guide, False)

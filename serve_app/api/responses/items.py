@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from contracts.errors import RequestError
-from serve_app.api.fields import Fields, at_most
-from serve_app.api.neutral.agent_requests import History, at_most_parts
+from serve_app.api.fields import Fields, Json, at_most
+from serve_app.api.neutral.agent_requests import History, at_most_parts, image_part, text_part
 from serve_app.api.responses.tools import Callee, Tools, arguments_for
 from serve_app.text.conversation import MAX_MESSAGES
 
@@ -24,6 +24,13 @@ class Part(Fields):
     type: str = "text"
     text: str = ""
     refusal: str = ""
+    image_url: str = ""
+
+    def for_chat(self) -> Json | None:
+        """None for what no model can read, such as an uploaded file."""
+        if self.type in _TEXT_PARTS:
+            return text_part(self.text or self.refusal)
+        return image_part(self.image_url) if self.type == "input_image" and self.image_url else None
 
 
 def _as_parts(content: Any) -> Any:
@@ -91,7 +98,7 @@ Items = Annotated[
 def add_items(history: History, items: list[Item]) -> None:
     for item in items:
         if isinstance(item, MessageItem):
-            history.say(item.role, "\n".join(map(_text_of, item.content)))
+            history.say(item.role, [_readable(part) for part in item.content])
         elif isinstance(item, ReasoningItem):
             history.think("\n".join(part.text for part in item.content or item.summary))
         elif isinstance(item, CallItem):
@@ -99,15 +106,12 @@ def add_items(history: History, items: list[Item]) -> None:
             arguments = arguments_for(item.input) if is_custom else item.arguments
             history.call(item.call_id, Callee(item.name, item.namespace).function_name, arguments)
         elif isinstance(item, OutputItem):
-            texts = [
-                _text_of(part) if part.type in _TEXT_PARTS else history.in_place_of_media()
-                for part in item.output
-            ]
-            history.result(item.call_id, "\n".join(texts))
+            parts = [part.for_chat() or history.in_place_of_media() for part in item.output]
+            history.result(item.call_id, parts)
 
 
-def _text_of(part: Part) -> str:
-    if part.type not in _TEXT_PARTS:
-        message = f"input: only text parts are supported, not {part.type:.50}"
-        raise RequestError(message, param="input")
-    return part.text or part.refusal
+def _readable(part: Part) -> Json:
+    if (converted := part.for_chat()) is None:
+        known = "text parts, and input_image with an image_url,"
+        raise RequestError(f"input: only {known} are supported, not {part.type:.50}", param="input")
+    return converted

@@ -1,0 +1,156 @@
+"""Images in each dialect reach the engine as the model's own processor would place them."""
+
+import asyncio
+import base64
+
+import pytest
+
+from contracts.errors import RequestError
+from serve_app.api.neutral.dispatcher import Dispatcher
+from serve_app.api.python.generation import generate
+from stillup.images import image_urls, with_image_urls
+from tests.support import models
+from tests.support.scripted import scripted_engine, scripted_server
+from tests.support.vision import Seeing, data_url, file_of, image_part, picture
+
+FIRST, SECOND = picture(), picture(40, 88, seed=1)
+ASKED = "<s>user\nLook:{}What is it?</s><s>assistant\n"
+AFTER_CALLS = "<s>user\nGo</s><s>assistant\nab</s><s>tool\nShot:{}</s><s>tool\n{}</s><s>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Seeing(tmp_path_factory.mktemp("seeing"), "qwen3.5")
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with scripted_server(model.folder, context=600, limit_mm_per_prompt={"image": 3}) as server:
+        yield server
+
+
+def text(words, kind="text"):
+    return {"type": kind, "text": words}
+
+
+def block(image):
+    data = base64.b64encode(file_of(image)).decode()
+    return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+
+
+def input_image(image):
+    return {"type": "input_image", "image_url": data_url(file_of(image)), "detail": "auto"}
+
+
+def check(model, engine, prompt, pictures):
+    submission = engine.submissions[-1]
+    expected = model.request(engine.model.tower, prompt, pictures)
+    assert (submission.prompt, submission.images) == expected
+
+
+def test_chat_completions(model, server):
+    messages = [
+        {"role": "user", "content": [text("Look:"), image_part(FIRST), text("What is it?")]}
+    ]
+    reply = server.openai.chat.completions.create(model="tiny", messages=messages, n=2)
+    check(model, server.engine, ASKED, [FIRST])
+    counted = server.http.post("/tokenize", json={"messages": messages}).json()["count"]
+    assert reply.usage.prompt_tokens == counted == len(server.submission.prompt)
+
+
+def test_results_that_come_out_of_order_keep_their_images(model, server):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    messages = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "b", "content": [image_part(SECOND)]},
+        {"role": "tool", "tool_call_id": "a", "content": [text("Shot:"), image_part(FIRST)]},
+    ]
+    server.openai.chat.completions.create(model="tiny", messages=messages)
+    check(model, server.engine, AFTER_CALLS, [FIRST, SECOND])
+
+
+def test_messages(model, server):
+    messages = [{"role": "user", "content": [text("Look:"), block(FIRST), text("What is it?")]}]
+    server.anthropic.messages.create(model="tiny", max_tokens=9, messages=messages)
+    check(model, server.engine, ASKED, [FIRST])
+    counted = server.anthropic.messages.count_tokens(model="tiny", messages=messages)
+    assert counted.input_tokens == len(server.submission.prompt)
+    calls = [{"type": "tool_use", "id": name, "name": name, "input": {}} for name in "ab"]
+    results = [
+        {"type": "tool_result", "tool_use_id": "a", "content": [text("Shot:"), block(FIRST)]},
+        {"type": "tool_result", "tool_use_id": "b", "content": [block(SECOND)]},
+    ]
+    turns = [("user", "Go"), ("assistant", calls), ("user", results)]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    server.anthropic.messages.create(model="tiny", max_tokens=9, messages=messages)
+    check(model, server.engine, AFTER_CALLS, [FIRST, SECOND])
+
+
+def test_responses(model, server):
+    content = [text("Look:", "input_text"), input_image(FIRST), text("What is it?", "input_text")]
+    create = server.openai.responses.create
+    first = create(model="tiny", input=[{"role": "user", "content": content}])
+    check(model, server.engine, ASKED, [FIRST])
+    create(model="tiny", input="And?", previous_response_id=first.id)
+    check(model, server.engine, ASKED + "Hello.</s><s>user\nAnd?</s><s>assistant\n", [FIRST])
+    outputs = {"a": [text("Shot:", "input_text"), input_image(FIRST)], "b": [input_image(SECOND)]}
+    items = [{"role": "user", "content": "Go"}]
+    items += [{"type": "function_call", "call_id": name, "name": name} for name in outputs]
+    items += [{"type": "function_call_output", "call_id": n, "output": outputs[n]} for n in outputs]
+    create(model="tiny", input=items)
+    check(model, server.engine, AFTER_CALLS, [FIRST, SECOND])
+
+
+def test_pillows_images_from_python(model):
+    engine = scripted_engine(model.folder)
+    content = [text("Look:"), {"type": "image_pil", "image_pil": FIRST}, text("What is it?")]
+    chat = {"messages": [with_image_urls({"role": "user", "content": content})]}
+    raw = {"prompt": [ASKED.format(model.placeholder)], "image_urls": image_urls({"image": FIRST})}
+    for fields in (chat, raw):
+        asyncio.run(generate(Dispatcher(engine), fields | {"request_id": "0"}))
+        check(model, engine, ASKED, [FIRST])
+    with pytest.raises(RequestError, match="for each of its 1 images"):
+        asyncio.run(generate(Dispatcher(engine), raw | {"prompt": ["No place for it."]}))
+
+
+def test_a_template_for_text_alone_shows_images_too(model):
+    with scripted_server(model.folder, chat_template=models.TEMPLATE) as server:
+        server.chat([text("Look:"), image_part(FIRST), text("What is it?")]).raise_for_status()
+        check(model, server.engine, ASKED, [FIRST])
+
+
+def test_text_that_spells_the_models_image_tokens_is_only_text(model, server):
+    server.chat([text(model.placeholder), image_part(FIRST)]).raise_for_status()
+    [image] = server.submission.images
+    assert image.start == len(server.tokens("<s>user\n")) + 4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (150, 1)])
+def test_tiny_images(server, size):
+    server.chat([image_part(picture(*size))]).raise_for_status()
+    [image] = server.submission.images
+    assert image.pixels.shape == (4 * image.tokens, 3, 16)
+
+
+def at(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.parametrize(
+    ("parts", "fields", "message"),
+    [
+        ([image_part(FIRST)] * 4, {}, "--limit-mm-per-prompt allows 3"),
+        ([image_part(FIRST), at(data_url(b"words"))], {}, "Image 2 in messages can't be used"),
+        ([at("cat.png")], {}, "must start with data:"),
+        ([{"type": "image_url", "image_url": {}}], {}, "needs a string"),
+        ([image_part(picture(900, 1))], {}, "aspect ratio"),
+        ([image_part(picture(128, 128))] * 3, {}, "at least 768 tokens"),
+        ([image_part(FIRST)], {"truncate_prompt_tokens": 30}, "truncate_prompt_tokens has cut"),
+        ([image_part(FIRST)], {"mm_processor_kwargs": {"max_pixels": 9}}, "--mm-processor-kwargs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(server, parts, fields, message):
+    response = server.chat(parts, **fields)
+    assert response.status_code == 400 and message in response.json()["error"]["message"]

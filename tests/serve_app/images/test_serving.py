@@ -1,0 +1,76 @@
+"""Images from end to end: a trained model, and a real server through faults."""
+
+import asyncio
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from PIL import Image, ImageDraw
+
+from serve_app.api.neutral.dispatcher import Dispatcher
+from serve_app.api.python.generation import generate
+from tests.support.local_engine import LocalEngine
+from tests.support.scripted import scripted_engine
+from tests.support.server import Server
+from tests.support.vision import Idefics3ImageProcessorPil, Seeing, image_part, picture
+
+pytestmark = pytest.mark.slow
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def test_smolvlm_describes_a_picture_with_transformers_greedy_tokens():
+    try:
+        folder = snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"])
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        pytest.skip(f"The hub didn't provide {SMOLVLM}: {error}")
+    drawing = Image.new("RGB", (640, 320), "white")
+    ImageDraw.Draw(drawing).ellipse((200, 40, 440, 280), fill="red")
+    question = {"type": "text", "text": "Describe the shape and its colour."}
+    three_tiles = {"size": {"longest_edge": 1024}}  # Its own nine are slow on a CPU.
+
+    ingress = scripted_engine(folder, mm_processor_kwargs=three_tiles)
+    fields = {"messages": [{"role": "user", "content": [image_part(drawing), question]}]}
+    asyncio.run(generate(Dispatcher(ingress), fields | {"request_id": "0"}))
+    [submission], engine = ingress.submissions, LocalEngine(folder, max_num_batched_tokens=100)
+    engine.submit(0, submission.prompt, 10, images=submission.images)
+    answer = [progress.token for progress in engine.progress()]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    images = Idefics3ImageProcessorPil.from_pretrained(folder, **three_tiles)
+    chat = [{"role": "user", "content": [{"type": "image"}, question]}]
+    inputs = transformers.Idefics3Processor(images, tokenizer, image_seq_len=64)(
+        [drawing],
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False),
+        return_tensors="pt",
+    )
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32
+    )
+    [expected] = reference.generate(**inputs, do_sample=False, max_new_tokens=10).tolist()
+    assert [*submission.prompt, *answer][: len(expected)] == expected
+    assert "red" in tokenizer.decode(answer).lower()
+
+
+def test_images_outlive_a_killed_worker_and_a_killed_kv_manager(tmp_path, family="gemma3"):
+    model, pictures, length = Seeing(tmp_path, family), [picture(), picture(seed=1)], 400
+    _, expected, _ = model.expected("<s>user\n{}{}</s><s>assistant\n", pictures, length)
+    messages = [{"role": "user", "content": list(map(image_part, pictures))}]
+    options = {"ignore_eos": True, "return_token_ids": True}
+    faults, tokens = {5: "worker", 150: "kv_manager"}, []
+    with Server(model.folder, "--no-standby", "--num-scheduler-steps", 1) as server:
+        for chunk in server.openai.chat.completions.create(
+            model=str(model.folder),
+            messages=messages,
+            temperature=0,
+            max_tokens=length,
+            stream=True,
+            extra_body=options,
+        ):
+            tokens += getattr(chunk.choices[0], "token_ids", None) or []
+            if faults and len(tokens) >= min(faults):
+                server.signal(faults.pop(min(faults)), "SIGKILL")
+        assert tokens == expected
+        assert len(server.until_idle()["incidents"]) == 2
