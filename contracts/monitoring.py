@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Role = Literal["ingress", "engine", "supervisor", "scheduler", "kv_manager", "worker", "standby"]
+Role = Literal[
+    "ingress", "engine", "supervisor", "scheduler", "kv_manager", "worker", "standby", "encoder"
+]
 # A swap replaces the workers. A rebuild replaces the KV managers too, and so loads the weights.
 Phase = Literal["starting", "serving", "swapping", "rebuilding", "failed"]
 

@@ -192,6 +192,8 @@ class Settings(BaseModel):
     """A Hugging Face model name, or a folder with safetensors weights."""
     served_model_name: Annotated[list[str], BeforeValidator(_listed)] = []
     """The names that requests may use. Default: the model's."""
+    runner: Annotated[Literal["auto", "generate", "pooling"], AnyCase] = "auto"
+    """`pooling` is for embedding models and rerankers. `auto` tells by the model's files."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     download_dir: str | None = None

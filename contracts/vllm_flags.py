@@ -56,6 +56,7 @@ _ALTERNATIVES = {
     "lora_target_modules": "An adapter changes all the modules that it has tensors for",
     "nnodes": "Start Ray on each node, and give --ray-address",
     "shutdown_timeout": "Set --drain-timeout",
+    "task": "Leave it out, or set --runner",
     "tokenizer_revision": "Download that tokenizer, and give its folder as --tokenizer",
 }
 
@@ -111,7 +112,7 @@ _OTHER_FLAGS = """
     pooler_config preemption_mode prefill_context_parallel_size prefill_schedule_interval
     prefix_match_unit profiler_config prompt_adapters pt_load_map_location quantization_config
     quantization_param_path ray_workers_use_nsight reasoning_config reasoning_parser_plugin
-    renderer_num_workers response_role return_tokens_as_token_ids runner
+    renderer_num_workers response_role return_tokens_as_token_ids
     safetensors_prefetch_block_size safetensors_prefetch_num_threads scheduler_cls
     scheduler_delay_factor scheduler_reserve_full_isl scheduling_policy
     show_hidden_metrics_for_version shutdown_timeout skip_mm_profiling skip_tokenizer_init

@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
+import ray
 from ray import serve
 
 from contracts.errors import StartupError
 from contracts.settings import Settings
 from modeling.adapters.peft_folder import check_listed_adapters
 from serve_app.deployment_names import ENGINE, INGRESS
+from serve_app.embeddings.deployment import Encoder
+from serve_app.embeddings.selection import with_encoders_settled
 from serve_app.engine import Engine
 from serve_app.ingress import Ingress
 
@@ -21,11 +24,19 @@ def application(
 ) -> serve.Application:
     """With `socket_source`, the ingresses listen themselves, and Serve's proxy has no part."""
     check_listed_adapters(models)
-    engines = []
+    gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
+    models, engines = with_encoders_settled(models, int(gpus)), []
     for settings, name in zip(models, _engine_names(models, is_list), strict=True):
         options = _options(settings.drain_timeout, settings.data_parallel_size)
         options["logging_config"] = {"enable_access_log": False}
-        engines.append((settings, serve.deployment(Engine, name=name, **options).bind(settings)))
+        replica: type = Engine
+        if settings.runner == "pooling":  # It holds its device itself, on any node.
+            replica = Encoder
+            options["ray_actor_options"] = {
+                "num_cpus": 0,
+                "num_gpus": int(settings.device == "cuda"),
+            }
+        engines.append((settings, serve.deployment(replica, name=name, **options).bind(settings)))
     first = models[0]
     drain_timeout = max(settings.drain_timeout for settings in models)
     return serve.deployment(

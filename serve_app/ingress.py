@@ -13,6 +13,9 @@ from ray.serve.handle import DeploymentHandle
 from actors.base import log
 from contracts.errors import RequestError
 from contracts.settings import Settings, parse_settings
+from serve_app.api.embeddings.bodies import EmbeddingBody, RerankBody, ScoreBody
+from serve_app.api.embeddings.replies import Encodings
+from serve_app.api.fields import checked
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.openai.bodies import ChatBody, CompletionBody, validated
 from serve_app.api.openai.replies import ChatReply, CompletionReply
@@ -40,9 +43,13 @@ class Ingress:
         configure_replica_logging("Ingress")
         self._settings = settings = _with_local_key(engines[0][0])
         reader = model_file_reader(any(model.trust_remote_code for model, _ in engines))
-        # Nothing scales the engines of a server that listens itself, so none needs a handle.
+
+        def needs_handle(model: Settings) -> bool:
+            """An engine's is only for autoscaling, and a server that listens itself has none."""
+            return model.runner == "pooling" or not socket_source
+
         models = {
-            handle.deployment_name: (model, None if socket_source else handle)
+            handle.deployment_name: (model, handle if needs_handle(model) else None)
             for model, handle in engines
         }
         pace = Pace(DIRECT if socket_source else THROUGH_PROXY / (settings.api_server_count or 1))
@@ -52,7 +59,10 @@ class Ingress:
 
         fleet = Fleet(models, read_text, pace, serve.get_replica_context().rank.rank)
         self._fleet, self._service = fleet, Dispatcher(fleet)
-        self._routes = build_routes(settings, self._service, Monitor(fleet), shared_store())
+        self._encodings = Encodings(fleet.encoder)
+        self._routes = build_routes(
+            settings, self._service, Monitor(fleet), shared_store(), self._encodings
+        )
         self._listener: Listener | None = None
         if socket_source:
             self._listener = Listener(self._routes, fleet, socket_source, settings)
@@ -85,6 +95,15 @@ class Ingress:
             async for chunks, _ in batches:
                 for chunk in chunks:
                     yield chunk
+
+    async def embed(self, body: Json) -> Json:
+        return await self._encodings.embed(checked(EmbeddingBody, body))
+
+    async def rerank(self, body: Json) -> Json:
+        return await self._encodings.rerank(checked(RerankBody, body))
+
+    async def score(self, body: Json) -> Json:
+        return await self._encodings.score(checked(ScoreBody, body))
 
     async def generate_in_background(self, job: Job) -> AsyncIterator[Step]:
         """For the store of responses."""

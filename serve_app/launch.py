@@ -13,14 +13,32 @@ from contracts.errors import StartupError
 from contracts.logs import without_colour
 from contracts.settings import Settings
 from modeling.checkpoint.files import model_folder, read_quantization
+from serve_app.embeddings.selection import check_encoder, is_encoder
 
 
 def check_and_download(models: list[Settings]) -> None:
     """For models that will run on this host."""
     for model in models:
-        read_quantization(model)  # refuses an unsupported architecture too
+        if is_encoder(model):
+            check_encoder(model)
+        else:
+            read_quantization(model)  # refuses an unsupported architecture too
     for model in models:
-        _download(model)
+        if not is_encoder(model):  # whose library knows which of its files to download
+            _download(model)
+
+
+def check_gpus_for_encoders(models: list[Settings]) -> None:
+    """For a Ray that can't grow, where Serve would wait for an encoder's GPU for ever."""
+    import ray
+
+    on_gpus = [model for model in models if model.device == "cuda"]
+    needed = sum(model.ranks * model.data_parallel_size for model in on_gpus)
+    if any(map(is_encoder, on_gpus)) and needed > (gpus := ray.cluster_resources().get("GPU", 0)):
+        raise StartupError(
+            f"The models need {needed} GPUs, and this host has {gpus:g}. An embedding model or a "
+            "reranker takes a whole one, unless its device is cpu."
+        )
 
 
 def actor_count(models: list[Settings]) -> int:

@@ -8,11 +8,11 @@ from typing import Any
 from prometheus_client import Metric
 
 from contracts.monitoring import ActorStatus, Load, Process, Role
+from serve_app.embeddings.served_encoder import ServedEncoder
 from serve_app.fleet.engine_link import EngineLink
-from serve_app.fleet.fleet import Fleet
+from serve_app.fleet.fleet import Fleet, Served
 from serve_app.fleet.peers import Peer
-from serve_app.fleet.reports import AdapterEntry, EngineReport, Entry
-from serve_app.fleet.served_model import ServedModel
+from serve_app.fleet.reports import AdapterEntry, EncoderReport, EngineReport, Entry
 from serve_app.metrics import Scrape, Totals, engine_gauges, fleet_metrics
 
 Json = dict[str, Any]
@@ -34,18 +34,19 @@ class Monitor:
         """That of the model which is worst off."""
         if self._fleet.is_draining:
             return "draining"
-        return max(map(_state_of, self._fleet.models.values()), key=_BEST_FIRST.index)
+        return max(map(_state_of, self._fleet.served), key=_BEST_FIRST.index)
 
     def cards(self) -> list[Json]:
-        models = self._fleet.models.values()
+        models = self._fleet.served
         bases = [self.card(name) for model in models for name in model.names]
         return bases + [self._adapter_card(e) for model in models for e in model.adapters.values()]
 
     def card(self, name: str) -> Json:
-        model = self._fleet.model(name)
+        model = self._fleet.named(name)
         if name not in model.names:
             return self._adapter_card(model.adapters[name])
-        settings = next((p.settings for p in model.pools if name in p.names), model.settings)
+        pools = [] if isinstance(model, ServedEncoder) else model.pools
+        settings = next((pool.settings for pool in pools if name in pool.names), model.settings)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "stillup"}
         return card | {"root": settings.model, "max_model_len": _context_of(model)}
 
@@ -54,12 +55,17 @@ class Monitor:
 
     async def status(self) -> Json:
         fleet = self._fleet
-        links, models = fleet.links, list(fleet.models.values())
+        links, models = fleet.links, fleet.served
         loads, totals = await asyncio.gather(_loads(links), self._ask_ingresses("totals"))
         self._totals |= totals
         engines = [_describe_engine(link, load) for link, load in zip(links, loads, strict=True)]
+        engines += [
+            _describe_replica(p, "loading") for m in fleet.models.values() for p in m.starting
+        ]
+        engines += [_describe_replica(peer, "serving") for peer in self._encoder_replicas()]
         reasons = [_reason_of(model) for model in models]
-        unplaced = sum(model.unplaced for model in models)
+        encoding = sum(encoder.open_requests for encoder in fleet.encoders.values())
+        unplaced = sum(model.unplaced for model in fleet.models.values())
         return {
             "state": self.state,
             "reason": next(filter(None, reasons), None),
@@ -68,13 +74,17 @@ class Monitor:
             "replica": fleet.peers.me.unique_id,
             "max_model_len": _context_of(models[0]),
             "models": [
-                {"model": model.names[0], "state": _state_of(model), "engines": len(model.links)}
+                {
+                    "model": model.names[0],
+                    "state": _state_of(model),
+                    "engines": _engine_count(model),
+                }
                 for model in models
             ],
-            "engines": engines + [_describe_starting(p) for m in models for p in m.starting],
+            "engines": engines,
             "actors": self._actors(),
             "requests": {
-                "running": sum(load.running for load in loads),
+                "running": sum(load.running for load in loads) + encoding,
                 "waiting": sum(load.waiting for load in loads) + unplaced,
             },
             "prefills": [
@@ -116,9 +126,13 @@ class Monitor:
             model.names[0]: sum(not link.unavailable_reason() for link in model.links)
             for model in fleet.models.values()
         }
-        wanted = {m.names[0] for m in fleet.models.values() if m.unavailable_reason()}
+        serving |= {encoder.names[0]: len(encoder.replicas) for encoder in fleet.encoders.values()}
+        wanted = {m.names[0] for m in fleet.served if m.unavailable_reason()}
         families.append(fleet_metrics(serving, wanted, fleet.history.losses))
         return Scrape(families)
+
+    def _encoder_replicas(self) -> list[Peer]:
+        return [peer for encoder in self._fleet.encoders.values() for peer in encoder.replicas]
 
     def _other_ingresses(self) -> list[Peer]:
         peers = self._fleet.peers
@@ -140,6 +154,7 @@ class Monitor:
         for link in self._fleet.links:
             own = [_replica("engine", link.peer.process), *link.report.view.actors]
             actors += [(link.peer.id, actor) for actor in own]
+        actors += [(p.id, _replica("encoder", p.process)) for p in self._encoder_replicas()]
         return [
             {k: v for k, v in asdict(actor).items() if v is not None} | {"replica": replica}
             for replica, actor in actors
@@ -161,8 +176,10 @@ async def _loads(links: list[EngineLink]) -> list[Load]:
     return await asyncio.gather(*(link.load() for link in links))
 
 
-def _state_of(model: ServedModel) -> str:
+def _state_of(model: Served) -> str:
     """That of its best engine."""
+    if isinstance(model, ServedEncoder):
+        return model.state
     states = [link.state for link in model.links]
     if model.loss or (model.starting and model.has_served):
         states.append("recovering")
@@ -171,13 +188,21 @@ def _state_of(model: ServedModel) -> str:
     return min(states, key=_BEST_FIRST.index, default="serving")
 
 
-def _reason_of(model: ServedModel) -> str | None:
+def _reason_of(model: Served) -> str | None:
+    if isinstance(model, ServedEncoder):
+        return model.loss
     if _state_of(model) == "serving":
         return None
     return next(filter(None, (link.reason for link in model.links)), model.loss)
 
 
-def _context_of(model: ServedModel) -> int | None:
+def _engine_count(model: Served) -> int:
+    return len(model.replicas if isinstance(model, ServedEncoder) else model.links)
+
+
+def _context_of(model: Served) -> int | None:
+    if isinstance(model, ServedEncoder):
+        return model.context
     return min((pool.context for pool in model.pools), default=None)
 
 
@@ -200,11 +225,12 @@ def _describe_engine(link: EngineLink, load: Load) -> Json:
     }
 
 
-def _describe_starting(peer: Peer) -> Json:
+def _describe_replica(peer: Peer, state: str) -> Json:
+    """One without a scheduler: an encoder, or an engine that is starting."""
     return {
         "replica": peer.id,
         "model": peer.report.settings.names[0],
-        "state": "loading",
+        "state": state,
         "reason": None,
         "epoch": 0,
         "requests": {"running": 0, "waiting": 0},
@@ -214,7 +240,7 @@ def _describe_starting(peer: Peer) -> Json:
     }
 
 
-def _describe_gpus(report: EngineReport) -> Json:
+def _describe_gpus(report: EngineReport | EncoderReport) -> Json:
     return {
         "used": report.topology.gpus,
         "wanted": report.settings.ranks,

@@ -25,7 +25,8 @@ BATCH_SIZE = 256
 _PROBE_SECONDS = 2.0  # the longest that a frozen replica holds up a batch
 _RECHECK_SECONDS = 0.25
 _API_PATH = re.compile(
-    r"(.*)/(v1/((chat/)?completions|messages(/count_tokens)?|responses)|(de)?tokenize)"
+    r"(.*?)/(v1/((chat/)?completions|messages(/count_tokens)?|responses|embeddings)"
+    r"|(de)?tokenize|(v[12]/)?(rerank|score))"
 )
 
 

@@ -65,13 +65,17 @@ def adopt_device(device: Device, ranks_on_node: int, peer_gpus: Sequence[str] = 
     """
     if device.is_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([device.uuid, *peer_gpus]))
+    torch.set_num_threads(1 if device.is_gpu else cpu_threads(ranks_on_node))
+    return torch.device("cuda:0" if device.is_gpu else "cpu")
+
+
+def cpu_threads(processes: int) -> int:
+    """How many threads each of this node's computing processes gets."""
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
     # Some are left to the other actors, since one interrupted thread stalls all of a product's.
     cores -= min(2, cores // 4)
     # Ray sets OMP_NUM_THREADS for every actor, so only torch's other variable can be the user's.
-    threads = int(os.environ.get("MKL_NUM_THREADS") or cores // ranks_on_node)
-    torch.set_num_threads(1 if device.is_gpu else max(1, threads))
-    return torch.device("cuda:0" if device.is_gpu else "cpu")
+    return max(1, int(os.environ.get("MKL_NUM_THREADS") or cores // processes))
 
 
 def link_to(uuid: str) -> PeerLink:

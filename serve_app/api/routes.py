@@ -16,6 +16,8 @@ from contracts.errors import RequestError
 from contracts.settings import Settings
 from serve_app.api.adapter_routes import add_adapter_routes
 from serve_app.api.body_reader import BodyReader
+from serve_app.api.embeddings.replies import Encodings
+from serve_app.api.embeddings.routes import add_embeddings_routes
 from serve_app.api.gate import Gate
 from serve_app.api.http_output import (
     UNENFORCED_HEADER,
@@ -44,7 +46,11 @@ _PAGE_POLICY += "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 
 
 def build_routes(
-    settings: Settings, service: Dispatcher, monitor: Monitor, store: ResponseStore
+    settings: Settings,
+    service: Dispatcher,
+    monitor: Monitor,
+    store: ResponseStore,
+    encodings: Encodings,
 ) -> FastAPI:
     app = FastAPI(title="Stillup", openapi_url=None)
     app.add_middleware(Gate, settings=settings)
@@ -69,6 +75,7 @@ def build_routes(
     add_messages_routes(app, service, bodies)
     add_responses_routes(app, service, bodies, store)
     add_adapter_routes(app, AdapterUpdates(service.fleet), bodies)
+    add_embeddings_routes(app, encodings, bodies)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

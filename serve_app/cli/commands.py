@@ -65,6 +65,7 @@ def _serve(words: Sequence[str]) -> None:
 
 def _plan(words: Sequence[str]) -> None:
     from serve_app.cli import plan_command
+    from serve_app.embeddings.selection import check_encoder, is_encoder
 
     parser = engine_parser("plan", "Show each GPU's shard, memory and attention. Loads no weights.")
     parser.add_argument("--gpus", help="GPUs to plan for, such as 4x2080ti:22 or a100:80,v100:32.")
@@ -84,6 +85,11 @@ def _plan(words: Sequence[str]) -> None:
     settings = parse_settings(values)
     if flags.yaml:
         print(plan_command.serve_config(settings, flags.host, flags.port), end="")
+    elif is_encoder(settings):
+        check_encoder(settings)
+        print(
+            f"{settings.model} is an embedding model or a reranker, with no shards or KV to plan."
+        )
     else:
         plan_command.print_plan(plan_command.plan_for(settings, flags.gpus), flags.request_len)
 

@@ -14,7 +14,13 @@ from contracts.errors import StartupError
 from contracts.settings import Settings
 from serve_app.deployment_names import INGRESS
 from serve_app.front_door.shared_socket import BACKLOG, share
-from serve_app.launch import actor_count, check_and_download, deploy, deployments
+from serve_app.launch import (
+    actor_count,
+    check_and_download,
+    check_gpus_for_encoders,
+    deploy,
+    deployments,
+)
 from serve_app.ray_cluster import SERVE_ON_SHARED_CLUSTER, connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -40,6 +46,8 @@ def serve_until_stopped(
         from ray import serve
 
         _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
+        if not ray_address:
+            check_gpus_for_encoders(models)
         application = f"stillup-{port}"
         _start_serve(application, host, port, shared=bool(ray_address))
         try:

@@ -40,7 +40,7 @@ class AdapterUpdates:
         log.info(f"Unloaded the adapter {name}.")
 
     def _require_unused(self, name: str, may_replace: bool) -> None:
-        for model in self._fleet.models.values():
+        for model in self._fleet.served:
             if name in model.names:
                 raise RequestError(f"{name} is the name of a base model.", param="lora_name")
             if name in model.adapters and not may_replace:
@@ -54,6 +54,8 @@ class AdapterUpdates:
 
         def is_behind(peer: Peer) -> bool:
             if peer.report is None or peer.is_silent or peer.report.is_leaving:
+                return False
+            if peer.deployment in self._fleet.encoders:
                 return False
             theirs = peer.report.adapters.get(entry.name)
             return theirs is None or theirs < entry

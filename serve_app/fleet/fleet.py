@@ -15,6 +15,7 @@ from actors.supervision.waiting import abandon, start_watched
 from contracts.errors import RequestError
 from contracts.monitoring import Incident
 from contracts.settings import Settings
+from serve_app.embeddings.served_encoder import ServedEncoder
 from serve_app.fleet.adapter_catalog import AdapterCatalog
 from serve_app.fleet.engine_link import EngineLink, Home
 from serve_app.fleet.pace import Pace
@@ -28,6 +29,8 @@ from serve_app.metrics import Totals
 _TICK_SECONDS = 0.5
 _TICKS_BETWEEN_KEEP_ALIVES = 10
 _SHUTTING_DOWN = "The server is shutting down."
+
+Served = ServedModel | ServedEncoder
 
 
 class Fleet:
@@ -56,17 +59,23 @@ class Fleet:
             self.review,
             self.on_crash,
         )
-        self.models = {
-            deployment: ServedModel(settings, handle, read_text, home, self.adapters)
-            for deployment, (settings, handle) in models.items()
-        }
+        self.models: dict[str, ServedModel] = {}  # those that generate
+        self.encoders: dict[str, ServedEncoder] = {}
+        for deployment, (settings, handle) in models.items():
+            if settings.runner == "pooling":
+                self.encoders[deployment] = ServedEncoder(settings, handle)
+            else:
+                self.models[deployment] = ServedModel(
+                    settings, handle, read_text, home, self.adapters
+                )
+        self.served: list[Served] = [*self.models.values(), *self.encoders.values()]
         self._displaced: list[tuple[Stream, int]] = []  # from lost engines, and their tokens then
         self._has_started = self._is_leaving = False
         self._crash: str | None = None  # the error that ended a task which requests depend on
 
     @property
     def open_requests(self) -> int:
-        return sum(model.open_requests for model in self.models.values())
+        return sum(model.open_requests for model in self.served)
 
     @property
     def links(self) -> list[EngineLink]:
@@ -74,7 +83,7 @@ class Fleet:
 
     @property
     def has_served(self) -> bool:
-        return any(model.has_served for model in self.models.values())
+        return any(model.has_served for model in self.served)
 
     async def start(self) -> None:
         """Returns once the tokenizers are read. Engines may come before that, or long after."""
@@ -94,9 +103,8 @@ class Fleet:
     async def drain(self) -> None:
         """Stop admitting, and give open streams time to finish."""
         self.is_draining = True
-        models = self.models.values()
-        give_up = time.monotonic() + max(model.settings.drain_timeout for model in models)
-        for model in models:
+        give_up = time.monotonic() + max(model.settings.drain_timeout for model in self.served)
+        for model in self.served:
             model.refuse(_SHUTTING_DOWN)
         if self.open_requests:
             log.info(f"Finishing {self.open_requests} open requests.")
@@ -112,15 +120,29 @@ class Fleet:
         self.review()
         await self.peers.stop()
 
-    def model(self, name: str | None) -> ServedModel:
-        """A request that names none gets the first."""
-        models = self.models.values()
-        for model in models:
-            if not name or name in model.names or name in model.adapters:
+    def named(self, name: str) -> Served:
+        for model in self.served:
+            if name in model.names or name in model.adapters:
                 return model
-        served = ", ".join(model.names[0] for model in models)
-        message = f"The model {(name or '')[:200]} does not exist. This server has {served}."
+        served = ", ".join(model.names[0] for model in self.served)
+        message = f"The model {name[:200]} does not exist. This server has {served}."
         raise RequestError(message, 404, "model", "model_not_found")
+
+    def model(self, name: str | None) -> ServedModel:
+        """A request that names none gets the first that generates."""
+        model = self.named(name) if name else self.served[0]
+        if isinstance(model, ServedEncoder):
+            message = f"{model.names[0]} is only for /v1/embeddings, /rerank and /score."
+            raise RequestError(message, param="model")
+        return model
+
+    def encoder(self, name: str | None) -> ServedEncoder:
+        """A request that names none gets the first encoder."""
+        model = self.named(name) if name else next(iter(self.encoders.values()), self.served[0])
+        if isinstance(model, ServedModel):
+            message = f"{model.names[0]} generates text. It is no embedding model or reranker."
+            raise RequestError(message, param="model")
+        return model
 
     async def pool(self, name: str | None) -> EnginePool:
         return await self.model(name).pool(name)
@@ -129,7 +151,7 @@ class Fleet:
         """Once every model has loaded, one that can serve is reason enough to send requests."""
         if self._crash or self.is_draining:
             return self._crash or _SHUTTING_DOWN
-        reasons = {model: model.unavailable_reason() for model in self.models.values()}
+        reasons = {model: model.unavailable_reason() for model in self.served}
         for model, reason in reasons.items():
             if reason and not model.has_served:
                 return reason
@@ -154,6 +176,10 @@ class Fleet:
     # For `Peers`.
 
     def on_report(self, peer: Peer) -> None:
+        if peer.deployment in self.encoders:
+            self.encoders[peer.deployment].update(peer)
+            self.review()
+            return
         self.history = self.history.merged(peer.report.history)
         self.adapters.hear(peer.report.adapters)
         if isinstance(peer.report, IngressReport):
@@ -165,6 +191,8 @@ class Fleet:
     def on_gone(self, peer: Peer, cause: str) -> None:
         if peer.deployment in self.models:
             self._on_engine_gone(self.models[peer.deployment], peer, cause)
+        elif peer.deployment in self.encoders:
+            self._on_encoder_gone(self.encoders[peer.deployment], peer, cause)
         elif entry := ingress_loss(peer.id, peer.report, cause):
             self.history = self.history.with_entries(entry)
         self.review()
@@ -172,7 +200,7 @@ class Fleet:
     def on_crash(self, error: BaseException) -> None:
         self._crash = f"An internal task raised {error!r}. Serve will replace this ingress."
         log.error(self._crash, exc_info=error)
-        for model in self.models.values():
+        for model in self.served:
             model.refuse(self._crash)
         self._fail_all(RequestError(self._crash, 503))
 
@@ -186,7 +214,7 @@ class Fleet:
         return {link.peer.id: link.metrics.collect() for link in self.links}
 
     def _is_peer(self, deployment: str) -> bool:
-        return deployment in self.models or deployment == self.peers.me.deployment_id.name
+        return deployment in (*self.models, *self.encoders, self.peers.me.deployment_id.name)
 
     def _on_engine_gone(self, model: ServedModel, peer: Peer, cause: str) -> None:
         orphans, report = model.remove(peer), peer.report
@@ -206,6 +234,14 @@ class Fleet:
             self._displaced += [(stream, len(stream.answer)) for stream in orphans]
         self.history = self.history.with_entries(*entries)
 
+    def _on_encoder_gone(self, encoder: ServedEncoder, peer: Peer, cause: str) -> None:
+        loss, action = f"encoder replica {peer.id} {cause}", "its requests are sent again"
+        if encoder.remove(peer, loss):
+            log.error(f"Incident: {loss}; {action}.")
+            incident = Incident(timestamp(), loss, action, pause_ms=None)
+            entry = Entry(peer.id, encoder.names[0], incident, lost="engine")
+            self.history = self.history.with_entries(entry)
+
     def _on_progress(self) -> None:
         if self._displaced:
             self._end_pauses()
@@ -223,6 +259,7 @@ class Fleet:
         if self._displaced or not unended:
             return
         served = {link.report.settings.names[0] for link in self.links if link.state == "serving"}
+        served |= {encoder.names[0] for encoder in self.encoders.values() if encoder.replicas}
         for entry in unended:
             if entry.model in served:
                 ended = replace(entry.incident, pause_ms=max(0, round(1000 * age(entry.incident))))

@@ -20,7 +20,7 @@ from actors.base import log, this_process
 from actors.supervision.fencing import fence, is_stopped
 from actors.supervision.waiting import abandon, start_watched, within
 from contracts.monitoring import Process
-from serve_app.fleet.reports import EngineReport, Report
+from serve_app.fleet.reports import IngressReport, Report
 
 _HEARTBEAT_SECONDS = 1.0
 _SIBLING_HEARTBEAT_SECONDS = 10.0  # Ingresses leave it to the engines to watch them closely.
@@ -188,7 +188,7 @@ class Peers:
                 await _kill_here(peer.process)
                 return "stopped answering"
             # Only one side of a cut link may kill the other, and the streams are on this one.
-            if isinstance(peer.report, EngineReport):
+            if not isinstance(peer.report, IngressReport):
                 ray.kill(peer.handle)
                 return "stopped answering"
         return None

@@ -101,7 +101,22 @@ class IngressReport:
     adapters: AdapterList = field(default_factory=dict)  # the changes since start-up
 
 
-Report = EngineReport | IngressReport
+@dataclass(frozen=True)
+class EncoderReport:
+    settings: Settings
+    context: int | None = None  # None until it has loaded the model
+    is_leaving: bool = False
+
+    @property
+    def has_started(self) -> bool:
+        return self.context is not None
+
+    @property
+    def topology(self) -> Topology:
+        return self.settings.topology
+
+
+Report = EngineReport | IngressReport | EncoderReport
 
 
 def ingress_loss(replica: str, last: IngressReport | None, cause: str) -> Entry | None:

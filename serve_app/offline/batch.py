@@ -22,7 +22,15 @@ from serve_app.api.openai.errors import error_object
 from serve_app.offline.client import OfflineEngine
 from serve_app.text.json_text import parse_json
 
-_METHODS = {"/v1/chat/completions": "chat", "/v1/completions": "complete"}
+_METHODS = {  # of the ingress
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "complete",
+    "/v1/embeddings": "embed",
+    "/v1/rerank": "rerank",
+    "/v1/score": "score",
+    "/rerank": "rerank",
+    "/score": "score",
+}
 _ROW_START = b'{"id":"batch_req_'
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
@@ -187,7 +195,7 @@ def _method_for(request: Json) -> str:
     if str(request.get("method") or "POST").upper() != "POST":
         raise RequestError("method must be POST.", param="method")
     if not (isinstance(url, str) and url in _METHODS):
-        raise RequestError(f"url must be {' or '.join(_METHODS)}.", 404, "url")
+        raise RequestError(f"url must be one of {', '.join(_METHODS)}.", 404, "url")
     return _METHODS[url]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from contracts.errors import StartupError
 from contracts.logs import configure_logging
 from contracts.settings import Settings
-from serve_app.launch import actor_count, check_and_download, deploy
+from serve_app.launch import actor_count, check_and_download, check_gpus_for_encoders, deploy
 from serve_app.offline.relay import Relay
 from serve_app.ray_cluster import connected
 
@@ -45,6 +45,8 @@ def _deployed(models: list[Settings], ray_address: str | None) -> Iterator[Any]:
 
         _interrupt_on_signals()  # Ray has put in its own handlers.
         logging.getLogger("ray.serve").disabled = True  # A failed start is reported in one line.
+        if not ray_address:
+            check_gpus_for_encoders(models)
         had_serve = bool(ray_address) and serve.status().proxies
         application = f"stillup-offline-{uuid.uuid4().hex[:8]}"
         if not had_serve:

@@ -11,7 +11,8 @@ from tests.support.server import ROOT
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
-def test_a_config_suits_serve_and_stillup(path):
+def test_a_config_suits_serve_and_stillup(path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     config = yaml.safe_load(path.read_text())
     if config.get("kind") == "RayService":
         config = yaml.safe_load(config["spec"]["serveConfigV2"])

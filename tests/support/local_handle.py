@@ -27,6 +27,9 @@ class _Reference:
     def __await__(self):
         return self._task.__await__()
 
+    def cancel(self):
+        self._task.cancel()
+
     def future(self):
         return self._task
 

@@ -15,6 +15,7 @@ import uvicorn
 from contracts.requests import Progress, PromptReport, Score
 from contracts.settings import parse_settings
 from modeling.checkpoint.files import read_model_spec
+from serve_app.api.embeddings.replies import Encodings
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.responses import background
 from serve_app.api.responses.store import ResponseStore
@@ -128,12 +129,12 @@ def scripted_engine(model, context=4096, **settings):
 
 
 @contextmanager
-def scripted_server(model, context=4096, **settings):
+def scripted_server(model, context=4096, encoders=None, **settings):
     engine = scripted_engine(model, context, **settings)
     settings, text = engine.settings, engine._text
     service = Dispatcher(engine)
     store = ResponseStore(partial(background.generate, service))
-    app = build_routes(settings, service, monitor=None, store=store)
+    app = build_routes(settings, service, None, store, Encodings(encoders))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

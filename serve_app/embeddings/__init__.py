@@ -1,0 +1,1 @@
+"""Embedding models and rerankers, which sentence-transformers runs. Both are called encoders."""
