@@ -1,5 +1,6 @@
 """Two engines and two ingresses behind one port, with real signals."""
 
+import itertools
 import os
 import signal
 
@@ -106,6 +107,26 @@ def test_dead_ingresses_reload_no_weights_and_leave_no_request(server, undisturb
     metrics, tokens = server.metrics(), "vllm:generation_tokens_total"
     assert metrics["stillup:replicas_lost_total"] == [counted["stillup:replicas_lost_total"][0], 2]
     assert sum(metrics[tokens]) == sum(counted[tokens]) + 5 * SEEDED["max_tokens"]
+
+
+def test_a_background_response_is_resumed_after_every_ingress_is_killed(server, whole):
+    fields = {"guided_regex": "[a-z]{90}", "seed": 1, "thinking_token_budget": 0}
+    asked = {"model": whole["model"], "input": "Hello", "extra_body": fields}
+    responses = server.openai.responses
+    slowly = server.order("always", "dawdle")
+    with responses.create(**asked, background=True, stream=True) as stream:
+        before = list(itertools.islice(stream, 12))
+        assert responses.retrieve(before[0].response.id).status == "in_progress"
+        for pid in server.pids("ingress"):
+            os.kill(pid, signal.SIGKILL)
+    slowly.unlink()
+    wait_for(server.healthy)
+    events = [*before, *responses.retrieve(before[0].response.id, stream=True, starting_after=11)]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    assert text == events[-1].response.output_text == responses.create(**asked).output_text
+    assert len(text) == 90
+    server.until(lambda status: len(status["incidents"]) == len(whole["incidents"]) + 2)
 
 
 def test_shutdown_finishes_the_streams_and_reports_no_incident(server, whole):
