@@ -221,7 +221,7 @@ class Scheduler(Actor):
                 if isinstance(outcome, Fault):
                     return outcome
                 plan = self._calls.popleft().plan
-                self._step_sizes += [len(plan.tokens)] * plan.steps
+                self._step_sizes += [plan.rows] * plan.steps
                 self._steps += plan.steps
                 self._outboxes.send(self._planner.commit(outcome))
                 self._note_progress()

@@ -75,6 +75,8 @@ SHAPES = {
     "qwen3-30b-a3b": shape("Qwen3Moe", 48, 2048, 32, 4, 6144, 151936, 40960, 1e6) | EXPERTS_30B,
     "qwen3.5-9b": QWEN3_5_9B | {"model_type": "qwen3_5_text"},
     "qwen3.5-35b-a3b": QWEN3_5_35B | {"model_type": "qwen3_5_moe_text"},
+    "eagle3-8b": shape("Llama", 1, 4096, 32, 8, 14336, 128256, 131072, 5e5)
+    | {"draft_vocab_size": 32000},
     "qwen-72b": shape("Qwen2", 80, 8192, 64, 8, 29568, 152064, 32768, 1e6),
     "qwen-72b-int4": shape("Qwen2", 80, 8192, 64, 8, 29696, 152064, 32768, 1e6) | INT4,
     "qwen-7b-1m": shape("Qwen2", 28, 3584, 28, 4, 18944, 152064, 1010000, 1e7)

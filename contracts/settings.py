@@ -22,9 +22,11 @@ from pydantic import (
 from contracts import vllm_flags
 from contracts.errors import StartupError
 from contracts.shard import Topology
+from contracts.speculation import SpeculativeConfig
 
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_MOST_VERIFIED_ROWS = 256  # Beyond this a GPU has no idle arithmetic left for drafts.
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # These are not variables for a template: a request sets them, or they steer transformers.
 _NOT_TEMPLATE_VARIABLES = (
@@ -321,6 +323,8 @@ class Settings(BaseModel):
     """Mix prompts into decode steps. A prompt too large for a step is split either way."""
     num_scheduler_steps: Annotated[int, Field(ge=1, le=64)] | None = None
     """Decode steps in one call to the workers. Unset, the scheduler chooses as it goes."""
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(_json)] = None
+    """JSON that names a drafter for speculative decoding, such as `{"method": "ngram"}`."""
     max_queued_requests: Annotated[int, Field(ge=0)] = 4096
     """Requests that may wait beyond `max_num_seqs`. More get a 429."""
 
@@ -435,6 +439,19 @@ class Settings(BaseModel):
         return self.uvicorn_log_level in ("trace", "debug", "info")
 
     @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """A pipeline drafts nothing."""
+        return self.speculative_config if self.pipeline_parallel_size == 1 else None
+
+    @property
+    def max_decodes(self) -> int:
+        """The most rows in a step of decodes, each draft being one."""
+        if self.speculation is None:
+            return self.max_num_seqs
+        with_drafts = self.max_num_seqs * (1 + self.speculation.most_drafts)
+        return max(self.max_num_seqs, min(with_drafts, _MOST_VERIFIED_ROWS))
+
+    @property
     def max_new_tokens(self) -> int | None:
         return self.override_generation_config.get("max_new_tokens")
 
@@ -512,6 +529,8 @@ def explain_unknown(written: str, known: Iterable[str]) -> str:
 
 def _explain(problem: Mapping[str, Any]) -> str:
     name = problem["loc"][0]
+    if name == "speculative_config" and len(problem["loc"]) > 1:
+        name = f"In {name}, {problem['loc'][1]}"
     if problem["type"] == "extra_forbidden":
         return explain_unknown(name, Settings.model_fields)
     if problem["type"] == "missing":

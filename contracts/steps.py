@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from contracts.images import ImageChunk, ImageCost
 from contracts.requests import Sampling, Score
@@ -32,6 +32,7 @@ class NewRequest(NamedTuple):
     sealed_end: int = 0
     rope_shift: int = 0  # of the images before its first chunk
     adapter_slot: int = NO_ADAPTER
+    max_length: int = 2**31 - 1  # of prompt and answer together, which drafts must not pass
 
 
 class Scoring(NamedTuple):
@@ -62,6 +63,11 @@ class StepPlan:
     # A plan of only decodes may be a *run* of several steps. Each takes the tokens that the one
     # before sampled, one position further on.
     steps: int = 1
+    # It may also speculate. These are then the most drafts that each decode verifies in each step.
+    # While such a plan is in flight, the starts of its requests' later decodes are lower bounds.
+    drafts: array = field(default_factory=_ints)
+    # For drafters, pairs of a chunk that ends inside its prompt and the prompt's next token.
+    next_tokens: array = field(default_factory=_ints)
     # Changes to block tables, as quadruples: cache group, slot, index in the table, block. No entry
     # comes twice in a plan. One that has fallen behind a window is set to the scratch block.
     new_blocks: array = field(default_factory=_ints)
@@ -73,13 +79,33 @@ class StepPlan:
     from_host: array = field(default_factory=_ints)
     # Snapshots to copy to live states next, as rows of a slot and the snapshot's blocks.
     restores: array = field(default_factory=_ints)
-    # Live states to copy to new snapshots, as rows of the number of the step after which to do it,
-    # a slot, and the snapshot's blocks.
+    # Live states to copy to new snapshots, as rows of the position at which to do it, a slot, and
+    # the snapshot's blocks. With speculation, it may be a later plan that gets to the position.
     snapshots: array = field(default_factory=_ints)
 
     @property
     def copies(self) -> int:
         return (len(self.to_host) + len(self.from_host)) // 2
+
+    @property
+    def rows(self) -> int:
+        """The most tokens that one of its steps computes."""
+        return len(self.tokens) + sum(self.drafts)
+
+
+def decode_plan(slots: Any, starts: Any, tokens: Any = None, steps: int = 1) -> StepPlan:
+    """One that a worker makes for itself, from numpy's arrays, for requests that it knows."""
+    count = len(slots)
+    return StepPlan(
+        epoch=0,
+        sequence=0,
+        slots=array("i", slots.tolist()),
+        starts=array("i", starts.tolist()),
+        counts=array("i", [1] * count),
+        decodes=count,
+        tokens=array("i", [LAST_SAMPLED] * count if tokens is None else tokens.tolist()),
+        steps=steps,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +118,10 @@ class StepResult:
     scores: dict[int, Score] = field(default_factory=dict)  # by index in `tokens`
     prompt_scores: list[list[Score]] = field(default_factory=list)  # for each of its `scorings`
     stuck: list[int] = field(default_factory=list)  # indexes in `tokens` whose grammar failed
+    # If the plan has drafts: for each decode, step after step, how many were verified, and how many
+    # of `tokens` it has. That is one more than were accepted, or none if its answer had ended.
+    drafted: list[int] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

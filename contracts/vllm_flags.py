@@ -35,9 +35,9 @@ WITHOUT_EFFECT = {
 
 # By a word in the setting's name.
 _REFUSED = {
-    "speculative": "Stillup has no speculative decoding",
-    "spec": "Stillup has no speculative decoding",
-    "ngram": "Stillup has no speculative decoding",
+    "speculative": "Put it in --speculative-config",
+    "spec": "Put it in --speculative-config",
+    "ngram": "Put it in --speculative-config",
     "rope": "Put it in --hf-overrides, under rope_scaling or rope_theta",
     "ssl": "Stillup has no TLS. Put a reverse proxy in front of it",
     "data": "Give --data-parallel-size alone: Ray places the engines",
@@ -116,7 +116,7 @@ _OTHER_FLAGS = """
     safetensors_prefetch_block_size safetensors_prefetch_num_threads scheduler_cls
     scheduler_delay_factor scheduler_reserve_full_isl scheduling_policy
     show_hidden_metrics_for_version shutdown_timeout skip_mm_profiling skip_tokenizer_init
-    spec_method spec_model spec_tokens speculative_config ssl_ca_certs
+    spec_method spec_model spec_tokens ssl_ca_certs
     ssl_cert_reqs ssl_certfile ssl_ciphers ssl_keyfile stream_interval structured_outputs_config
     task tokenizer_pool_extra_config tokenizer_pool_size tokenizer_pool_type tokenizer_revision
     tokens_only tool_parser_plugin tool_server trust_request_chat_template ubatch_size uds
@@ -142,7 +142,6 @@ SHORT_FORMS = {
     "n": "nnodes",
     "pcp": "prefill_context_parallel_size",
     "r": "node_rank",
-    "sc": "speculative_config",
 }
 
 

@@ -34,10 +34,14 @@ class StepInputs:
         self.table_width = max(ceil_div(setup.context, self._block_size), self._state_blocks)
         self._host_tables = np.full((groups, slots, self.table_width), SCRATCH_BLOCK, np.int32)
         self._all_tables = torch.tensor(self._host_tables, device=device)
-        self._tables = self._all_tables.unbind()
-        # Every token id, then each slot's last sampled token. One lookup serves both kinds of row.
-        self._token_table = torch.arange(self._vocab + slots, dtype=torch.int32, device=device)
-        self.last_sampled = self._token_table[self._vocab :].zero_()
+        self.tables = self._all_tables.unbind()
+        # Every token id, then each slot's last sampled token, then each slot's first draft, and so
+        # on. One lookup serves all kinds of row.
+        speculation, self.max_rows = setup.settings.speculation, max_rows
+        entries = self._vocab + slots * (1 + (speculation.most_drafts if speculation else 0))
+        self._token_table = torch.arange(entries, dtype=torch.int32, device=device)
+        by_depth = self._token_table[self._vocab :].zero_().view(-1, slots)
+        self.last_sampled, self.drafts = by_depth[0], by_depth[1:]
         columns = _SLOT_MAPPINGS + self._paged_groups
         self._rows = torch.zeros(max_rows, columns, dtype=torch.int32, device=device)
         self.prompt_lengths = np.zeros(slots, np.int32)
@@ -49,8 +53,7 @@ class StepInputs:
     def load(self, plan: StepPlan, graph_rows: int | None) -> list[AttentionBatch]:
         """Returns each cache group's batch. Rows past the plan's tokens are padding for a graph."""
         rows, graphed = graph_rows or len(plan.tokens), graph_rows is not None
-        if plan.new_blocks:
-            self._update_tables(np.asarray(plan.new_blocks).reshape(-1, 4))
+        self.update_tables(plan)
         for new_request in plan.new_requests:
             self.prompt_lengths[new_request.slot] = new_request.prompt_length
             self._sealed_ends[new_request.slot] = new_request.sealed_end
@@ -58,7 +61,7 @@ class StepInputs:
         slots, starts, counts = map(np.asarray, (plan.slots, plan.starts, plan.counts))
         batches = [
             AttentionBatch(slots, starts, counts, plan.decodes, rows, host_tables, tables, graphed)
-            for host_tables, tables in zip(self._host_tables, self._tables, strict=True)
+            for host_tables, tables in zip(self._host_tables, self.tables, strict=True)
         ]
         tokens, token_slots = np.asarray(plan.tokens), np.repeat(slots, counts)
         positions = batches[0].positions + np.arange(plan.steps)[:, None]  # [steps, tokens]
@@ -99,14 +102,30 @@ class StepInputs:
         # A request that sampled `NO_TOKEN` is ended, but may have a further step in flight.
         return self._token_table.index_select(0, self._rows[:rows, _TOKEN]).clamp_(min=0)
 
+    def token_indexes(self, slots: np.ndarray, depths: np.ndarray) -> np.ndarray:
+        """What stands for these slots' last sampled tokens, or their drafts from depth 1 on."""
+        return self._vocab + depths * len(self.last_sampled) + slots
+
     def positions(self, rows: int) -> Tensor:
         return self._rows[:rows, _POSITION]
 
     def slot_mappings(self, rows: int) -> dict[int, Tensor]:
         return dict(enumerate(self._rows[:rows, _SLOT_MAPPINGS:].unbind(1)))
 
-    def _update_tables(self, changes: np.ndarray) -> None:
-        groups, slots, indexes, blocks = changes.T
+    def blocks_filled_by(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        filling = positions % self._block_size == self._block_size - 1
+        indexes = positions[filling] // self._block_size
+        blocks = self._host_tables[: self._paged_groups, slots[filling], indexes]
+        return blocks[blocks != SCRATCH_BLOCK]
+
+    def stop_storing(self, slots: np.ndarray) -> None:
+        """The rows that these slots have from now on leave no KV."""
+        self._sealed_ends[slots] = self.table_width * self._block_size
+
+    def update_tables(self, plan: StepPlan) -> None:
+        if not plan.new_blocks:
+            return
+        groups, slots, indexes, blocks = np.asarray(plan.new_blocks).reshape(-1, 4).T
         entries = np.ravel_multi_index((groups, slots, indexes), self._host_tables.shape)
         self._host_tables.flat[entries] = blocks
         on_device = upload(np.stack([entries, blocks]), self._all_tables.device)

@@ -19,6 +19,8 @@ class PendingStep:
         self.scores = PendingScores()
         self.prompt_scores: list[PendingScores] = []
         self.stuck: list[int] = []
+        self.drafted: list[int] = []
+        self.kept: list[int] = []
         self._seconds = -time.perf_counter()
         self._events: list[torch.cuda.Event] = []
         if device.type == "cuda":
@@ -42,4 +44,6 @@ class PendingStep:
             dict(zip(self.scored, self.scores, strict=True)),
             list(map(list, self.prompt_scores)),
             self.stuck,
+            drafted=self.drafted,
+            kept=self.kept,
         )

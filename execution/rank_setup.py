@@ -13,6 +13,7 @@ from contracts.settings import Settings
 from contracts.shard import Shard
 from kv.layout import LayerPlace, PoolLayout, cache_groups, pages_of_layer, place_layers
 from modeling.adapters.slot_layout import SLOTS_TENSOR, AdaptedMatrix, slot_layout, slots_shape
+from modeling.drafters.spec import PREFIX
 from modeling.spec import Layer, ModelSpec
 from modeling.weight_table import weight_shapes, weight_table
 
@@ -124,7 +125,37 @@ class RankSetup:
         token_size = max(
             heads * size for layer in layers for heads, size in layer.mixer.token_shapes(self.shard)
         )
-        return PoolLayout(pages, self.settings.block_size, token_size, self.kv_dtype)
+        return PoolLayout(
+            pages, self.settings.block_size, token_size, self.kv_dtype, self._draft_layout
+        )
+
+    @property
+    def drafter(self) -> "RankSetup | None":
+        """The drafter as a model of its own, if it has weights."""
+        model = self.model.drafter
+        if model is None or self.settings.speculation is None:
+            return None
+        shard = replace(self.shard, layers=range(len(model.layers)))
+        return replace(self, model=model, shard=shard, state_blocks=0)
+
+    @property
+    def draft_places(self) -> list[LayerPlace]:
+        """A drafter's `layer_places`. Its groups have one block table, so they share each block."""
+        width = self.pool_layout.pages
+        places = []
+        for place in self.layer_places:
+            first = place.group * width + place.pages.start
+            places.append(replace(place, pages=range(first, first + len(place.pages))))
+        return places
+
+    @property
+    def _draft_layout(self) -> PoolLayout | None:
+        if drafter := self.drafter:
+            pages = max(place.pages.stop for place in drafter.draft_places)
+            return replace(drafter.pool_layout, pages=pages)
+        if self.settings.speculation and self.settings.speculation.method == "ngram":
+            return PoolLayout(1, self.settings.block_size, 1, "int32")
+        return None
 
     @property
     def slot_layout(self) -> dict[str, AdaptedMatrix]:
@@ -137,7 +168,16 @@ class RankSetup:
             slots = self.settings.max_loras
             shapes[SLOTS_TENSOR] = slots_shape(self.slot_layout, slots, self.dtype)
         shapes |= weight_shapes(self.model, self.shard, self.dtype, self.kv_dtype != self.dtype)
-        return shapes
+        return shapes | self._draft_shapes
+
+    @property
+    def _draft_shapes(self) -> dict[str, TensorShape]:
+        if not (self.drafter and (model := self.model.drafter)):
+            return {}
+        shapes = weight_shapes(model, self.drafter.shard, self.dtype, self.kv_dtype != self.dtype)
+        if model.joint:
+            shapes |= model.joint.other_shapes()
+        return {PREFIX + name: shape for name, shape in shapes.items()}
 
     @property
     def weight_bytes(self) -> int:

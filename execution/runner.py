@@ -18,6 +18,7 @@ from execution.pending_step import PendingStep
 from execution.rank_setup import RankSetup
 from execution.sampling.sampler import Sampler
 from execution.sampling.scores import SCORED_ROWS, PendingScores
+from execution.speculation.speculator import Speculator
 from execution.startup.backends import load_groups
 from execution.token_feed import TokenFeed
 from gpu_ops.selection import ops_for
@@ -43,20 +44,22 @@ class Runner:
         self.ops = ops_for(setup.device)
         self.sampler: Sampler | None = None  # one rank samples, and tells the others of its stage
         if shard.last_stage and shard.tp_rank == 0:
-            self.sampler = Sampler(settings.max_num_seqs, model.vocab_size, self.ops, device)
+            self.sampler = Sampler(
+                settings.max_num_seqs, model.vocab_size, self.ops, device, settings.max_decodes
+            )
         self.graphs = Graphs()
         max_rows = max(setup.step_tokens, graph_sizes(setup.step_tokens)[-1])
         if model.tower and model.tower.has_both_ways:
             max_rows += model.tower.most_tokens  # Such an image joins a step however full it is.
-        self._inputs = StepInputs(setup, max_rows, device)
-        self._state_copier = StateCopier(self._inputs.live_states, device)
+        self.inputs = StepInputs(setup, max_rows, device)
+        self.state_copier = StateCopier(self.inputs.live_states, device)
         self._token_feed: TokenFeed | None = None
         if shard.first_stage and not shard.last_stage:
-            self._token_feed = TokenFeed(collectives, self._inputs.last_sampled, shard.stages)
+            self._token_feed = TokenFeed(collectives, self.inputs.last_sampled, shard.stages)
         dtype = getattr(torch, setup.dtype)
-        self._hidden = torch.zeros(max_rows, model.hidden_size, dtype=dtype, device=device)
+        self.hidden = torch.zeros(max_rows, model.hidden_size, dtype=dtype, device=device)
         self.backends, self.groups = load_groups(
-            setup, backends, device, max_rows, self._inputs.table_width
+            setup, backends, device, max_rows, self.inputs.table_width
         )
         self.attention_groups = attention_groups(self.groups)
         self._adapters: RankAdapters | None = None
@@ -67,7 +70,7 @@ class Runner:
         self.decoder = Decoder(model, rank, setup.layer_places, self.groups)
         self.images: StepImages | None = None
         if model.tower:
-            groups, shifts = self.attention_groups, self._inputs.rope_shifts
+            groups, shifts = self.attention_groups, self.inputs.rope_shifts
             self.images = StepImages(setup, weights, groups, shifts, collectives, device)
         # Until the real pool exists, steps run on a pool of the scratch block alone.
         scratch = {
@@ -76,6 +79,9 @@ class Runner:
         }
         self.pool = SealedPool(scratch, self.ops)
         self.swapper: Swapper | None = None
+        self.speculator: Speculator | None = None
+        if settings.speculation:
+            self.speculator = Speculator(self, settings.speculation, backends)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         if self._token_feed:
@@ -84,6 +90,16 @@ class Runner:
         if self.swapper and plan.copies:
             self.swapper.to_host(plan.to_host)
             self.swapper.from_host(plan.from_host)
+        if not self.speculator:
+            self._run(plan, pending)
+        elif plan.drafts:
+            self.speculator.run(plan, pending)
+        else:
+            self._run(self.speculator.settle(plan), pending)
+        pending.close()
+        return pending
+
+    def _run(self, plan: StepPlan, pending: PendingStep) -> None:
         logits = self.forward(plan)
         if self._token_feed:
             self._token_feed.expect(plan)
@@ -92,21 +108,21 @@ class Runner:
                 self.sampler.add_request(new_request)
         if logits is not None:
             self._sample_steps(plan, logits, pending)
+        elif self.speculator:
+            self.speculator.follow(plan, None)
         if plan.scorings and self.setup.shard.last_stage:
             self._score_prompts(plan, pending)
-        if len(self._inputs.filled_blocks):
-            self.pool.seal(self._inputs.filled_blocks)
-        pending.close()
-        return pending
+        if len(self.inputs.filled_blocks):
+            self.pool.seal(self.inputs.filled_blocks)
 
     def forward(self, plan: StepPlan) -> Tensor | None:
         """The logits of the plan's sampled chunks, if it has any and this is the last stage."""
         shard, tokens = self.setup.shard, len(plan.tokens)
         kind: StepKind = "decode" if plan.decodes == len(plan.slots) else "mixed"
         batch = self.prepare(plan, None if plan.images else self.graphs.rows_for(kind, tokens))
-        self._state_copier.start(plan, self.pool)
+        self.state_copier.start(plan, self.pool)
         if not shard.first_stage:
-            self.collectives.receive(self._hidden[:tokens])
+            self.collectives.receive(self.hidden[:tokens])
         kept_rows = None
         if shard.last_stage and len(plan.sampled) < tokens:
             kept_rows = upload((np.cumsum(batch.counts) - 1)[plan.sampled], self.device)
@@ -114,20 +130,20 @@ class Runner:
             hidden = self.run_layers(tokens, kept_rows)
         else:
             self.graphs.run(self.graph_kind, batch.rows, self.run_layers)
-            hidden = self._hidden[:tokens] if kept_rows is None else self._hidden[kept_rows]
+            hidden = self.hidden[:tokens] if kept_rows is None else self.hidden[kept_rows]
         if not shard.last_stage:
             self.collectives.send_onward(hidden)
-        self._state_copier.take_snapshots(0, self.pool)
+        self.state_copier.take_snapshots(batch.slots, batch.lengths, self.pool)
         return self.decoder.logits(hidden) if shard.last_stage and plan.sampled else None
 
     def prepare(self, plan: StepPlan, graph_rows: int | None) -> AttentionBatch:
         """Put the plan's inputs on the device, where `run_layers` and its graphs read them."""
-        self._batches = self._inputs.load(plan, graph_rows)
+        self.batches = self.inputs.load(plan, graph_rows)
         for number, group in self.groups.items():
-            group.prepare(self._batches[number], self._inputs.prompt_lengths)
+            group.prepare(self.batches[number], self.inputs.prompt_lengths)
         if self.images:
-            self.images.prepare(plan, self._batches)
-        self._batch = self._batches[0]  # They differ only in their block tables.
+            self.images.prepare(plan, self.batches)
+        self._batch = self.batches[0]  # They differ only in their block tables.
         if self._adapters:
             self._adapters.prepare(plan.new_requests, self._batch)
         return self._batch
@@ -148,7 +164,7 @@ class Runner:
 
     def run_layers(self, rows: int, kept_rows: Tensor | None = None) -> Tensor:
         """The part of a step that a graph holds."""
-        inputs, hidden = self._inputs, self._hidden[:rows]
+        inputs, hidden = self.inputs, self.hidden[:rows]
         if self.setup.shard.first_stage:
             hidden.copy_(self.decoder.embed(inputs.tokens(rows)))
         positions, slot_mappings = inputs.positions(rows), inputs.slot_mappings(rows)
@@ -180,25 +196,27 @@ class Runner:
             self.collectives.broadcast(tokens)
             if not self.setup.shard.first_stage:
                 self.collectives.send_tokens(tokens)
-            self._inputs.last_sampled.index_copy_(0, slots_on_device, tokens)
+            if self.speculator:
+                self.speculator.follow(plan, tokens)
+            self.inputs.last_sampled.index_copy_(0, slots_on_device, tokens)
         if sampled:
             tokens = sampled[0] if plan.steps == 1 else torch.cat(sampled)
             pending.tokens = tokens.to("cpu", non_blocking=True)
 
     def _forward_again(self, step: int) -> Tensor:
         """The logits of a later step of a run, whose inputs are all on the device already."""
-        self._inputs.advance(step)
+        self.inputs.advance(step)
         for number, group in self.groups.items():
-            self._batches[number] = self._batches[number].advanced()
-            group.advance(self._batches[number], self._inputs.prompt_lengths)
+            self.batches[number] = self.batches[number].advanced()
+            group.advance(self.batches[number], self.inputs.prompt_lengths)
         self.graphs.run(self.graph_kind, self._batch.rows, self.run_layers)
-        self._state_copier.take_snapshots(step, self.pool)
-        return self.decoder.logits(self._hidden[: self._batch.decodes])
+        self.state_copier.take_snapshots(self._batch.slots, self._batch.lengths + step, self.pool)
+        return self.decoder.logits(self.hidden[: self._batch.decodes])
 
     def _score_prompts(self, plan: StepPlan, pending: PendingStep) -> None:
         first_rows = self._batch.first_rows
         for chunk, following, top_logprobs in plan.scorings:
-            hidden = self._hidden[first_rows[chunk] :][: len(following)]
+            hidden = self.hidden[first_rows[chunk] :][: len(following)]
             tokens, scores = upload(np.array(following), self.device), PendingScores()
             for rows, some in zip(
                 hidden.split(SCORED_ROWS), tokens.split(SCORED_ROWS), strict=True

@@ -1,4 +1,4 @@
-"""Moving a step's small inputs to the device without waiting for it."""
+"""Moving a step's small inputs to the device, and its outputs back, without waiting for it."""
 
 import numpy as np
 import torch
@@ -18,3 +18,16 @@ def _staged(values: np.ndarray, device: torch.device) -> Tensor:
     # torch keeps pinned memory from reuse until the copies that read it are done.
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+class Download:
+    """A tensor on its way to the host. Work that is queued later doesn't hold it up."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._on_host = tensor.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait(self) -> np.ndarray:
+        if self._copied:
+            self._copied.synchronize()
+        return self._on_host.numpy()

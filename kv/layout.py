@@ -151,24 +151,28 @@ class PoolLayout:
     block_size: int
     token_size: int  # a page's elements for each token. A narrower tensor takes the first of them.
     dtype: str
+    drafter: "PoolLayout | None" = None  # of the pages that a drafter has beside each block
 
     def tensors(self, blocks: int) -> dict[str, TensorShape]:
         """For `blocks` blocks and the scratch block."""
         page = (self.block_size, self.token_size)
-        return {
+        tensors = {
             "pages": TensorShape((self.pages, blocks + 1, *page), self.dtype),
             "checksums": TensorShape((blocks + 1, self.pages), "int64"),
         }
+        if self.drafter:
+            tensors["draft_pages"] = self.drafter.tensors(blocks)["pages"]
+        return tensors
 
     def host_tensor(self, blocks: int) -> TensorShape:
-        """The host tier keeps each block's pages together, as words."""
-        page = TensorShape((self.block_size, self.token_size), self.dtype)
-        return TensorShape((blocks, self.pages, page.nbytes // 4), "int32")
+        """The host tier keeps each block's pages together, as words, and then the drafter's."""
+        words = self.block_words + (self.drafter.block_words if self.drafter else 0)
+        return TensorShape((blocks, words), "int32")
 
     @property
     def block_words(self) -> int:
         """How many float32 words of a recurrent state a block holds."""
-        return self.host_tensor(1).nbytes // 4
+        return self.tensors(0)["pages"].nbytes // 4
 
     @property
     def block_bytes(self) -> int:

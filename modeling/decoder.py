@@ -27,10 +27,13 @@ class Decoder:
             _load_layer(layer, rank, groups[place.group], place)
             for layer, place in zip(self._specs, layer_places, strict=True)
         ]
+        # For a drafter: buffers that get the residual stream as it enters these layers, or as it
+        # leaves the last, under the number of layers.
+        self.taps: dict[int, Tensor] = {}
         if rank.shard.first_stage:
             self.embed = model.embedding.load(rank)
         if rank.shard.last_stage:
-            self._final_norm, self._head = model.final_norm.load(rank), model.head.load(rank)
+            self.final_norm, self._head = model.final_norm.load(rank), model.head.load(rank)
 
     def forward(
         self,
@@ -44,12 +47,27 @@ class Decoder:
         computed = {key: group.rotations(positions) for key, group in distinct.items()}
         rotations = {number: computed[group.rope_key] for number, group in self._groups.items()}
         batch = ForwardBatch(pages, slot_mappings, rotations)
+        if self.taps:
+            return self._forward_tapped(hidden, batch, kept_rows)
         for layer in self._layers[:-1]:
             hidden = self._forward_layer(layer, hidden, batch)
         return self._forward_layer(self._layers[-1], hidden, batch._replace(kept_rows=kept_rows))
 
+    def _forward_tapped(
+        self, hidden: Tensor, batch: ForwardBatch, kept_rows: Tensor | None
+    ) -> Tensor:
+        end = len(self._layers)
+        for index, layer in enumerate(self._layers):
+            if index in self.taps:
+                self.taps[index][: len(hidden)] = hidden
+            if index == end - 1 and end not in self.taps:
+                return self._forward_layer(layer, hidden, batch._replace(kept_rows=kept_rows))
+            hidden = self._forward_layer(layer, hidden, batch)
+        self.taps[end][: len(hidden)] = hidden
+        return hidden if kept_rows is None else hidden[kept_rows]
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._final_norm(hidden))
+        return self._head(self.final_norm(hidden))
 
     @property
     def fits_graphs(self) -> bool:

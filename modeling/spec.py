@@ -17,6 +17,7 @@ from modeling.vision.tower import Tower
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from modeling.drafters.spec import DrafterSpec
     from modeling.layers.interface import ForwardBatch, LoadedLayer
 
 
@@ -56,6 +57,7 @@ class ModelSpec:
     why_text_only: str = ""  # if its checkpoint has a tower that isn't loaded
     quantization: Quantization | None = None
     commit: str | None = None  # on the hub, which every load then reads; None for a local folder
+    drafter: DrafterSpec | None = None  # for speculative decoding, if that needs weights
 
     @property
     def vocab_size(self) -> int:

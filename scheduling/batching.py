@@ -84,7 +84,8 @@ class Batcher:
         for running in ready:
             if not running.is_live:
                 break  # It was preempted for an older one, and so were all that follow it.
-            within_tables = running.planned < running.tables.announced_tokens
+            position = running.planned + running.drafts_in_flight
+            within_tables = position < running.tables.announced_tokens
             if within_tables or self._prepare_decode(step, running):
                 decodes.append(running)
         if decodes:
@@ -126,9 +127,9 @@ class Batcher:
         """Find and announce blocks for its next token. False if it can't be in this step."""
         if not step.can_announce(running):
             return False
-        if running.planned == running.tables.capacity and not self._queues.grow(running):
+        if running.reach(1) > running.tables.capacity and not self._queues.grow(running):
             return False
-        step.announce(running, running.planned + 1)
+        step.announce(running, running.reach(1))
         return True
 
     def _add_prompts(self, step: Step, budget: int, now: float, paused: Request | None) -> None:

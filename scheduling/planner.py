@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Sequence
+from itertools import cycle
 
 from contracts.cache_kinds import CacheKind, FullCache
 from contracts.faults import FaultKind
@@ -12,11 +13,18 @@ from contracts.steps import NO_TOKEN, StepPlan, StepResult
 from kv.blocks import BlockPool
 from kv.prefix_cache import KvCache
 from scheduling.batching import Batcher
+from scheduling.drafting import DraftPolicy
 from scheduling.images import tower_seconds
 from scheduling.queues import RequestQueues
 from scheduling.recovery.blame import CANARY, BackendStatus, FaultPolicy, Verdict
 from scheduling.request_state import Request, RunningRequest
-from scheduling.runs import MAX_STEPS, can_become_run, make_run
+from scheduling.runs import (
+    MAX_STEPS,
+    can_become_run,
+    can_have_drafts,
+    make_run,
+    make_speculative_run,
+)
 from scheduling.snapshots import plan_snapshots
 from scheduling.step_builder import Step
 from scheduling.timing import StepClock
@@ -40,6 +48,9 @@ class Planner:
         self.in_flight: deque[Step] = deque()
         self._epoch = self._sequence = 0
         self._batcher = Batcher(settings, self.queues, clock)
+        self.drafting: DraftPolicy | None = None
+        if settings.speculation:
+            self.drafting = DraftPolicy(settings.speculation, clock.cost)
 
     def plan(self, now: float, run_seconds: float = 0.0) -> Step | None:
         """The next step, assuming that those in flight succeed. None if there is nothing to add.
@@ -49,20 +60,19 @@ class Planner:
         step = self._fill_step(now)
         if step is None:
             return None
-        plan, tokens = step.plan, len(step.plan.tokens)
+        plan = step.plan
         if can_become_run(step, self.queues, self._settings) and not self.policy.is_watching:
-            fitting = self.clock.decode_steps_within(run_seconds, tokens, step.pairs)
-            steps = self._settings.num_scheduler_steps or min(fitting, MAX_STEPS)
-            if steps > 1:
-                make_run(step, steps, self.queues)
+            self._lengthen(step, now, run_seconds)
         if self.queues.cache.state_rules:
             plan_snapshots(step)
         plan.to_host, plan.from_host = self.queues.pool.host.take_copies()
+        tokens = plan.rows
         first = self.clock.predict(tokens, step.pairs, step.scored, plan.copies)
         first += self.clock.cost.per_state_copy * step.state_copies
         if plan.images:
             first += tower_seconds(plan, self.clock)
         step.seconds = first + (plan.steps - 1) * self.clock.predict(tokens, step.pairs)
+        step.seconds *= 1 + max(plan.drafts, default=0)  # A draft model may be as slow.
         self._sequence += 1
         self.in_flight.append(step)
         return step
@@ -73,12 +83,16 @@ class Planner:
             return []
         step = self.in_flight.popleft()
         plan = step.plan
+        if plan.drafts:
+            return self._commit_drafts(step, result) + self._review(after_commit=True)
         self._learn(step, result.seconds / plan.steps)
         for (chunk, _, _), scores in zip(plan.scorings, result.prompt_scores, strict=True):
             request, start = step.requests[chunk].request, plan.starts[chunk]
             if request.prompt_report:
                 request.prompt_report.scores[start : start + len(scores)] = scores
         ends = list(map(operator.add, plan.starts, plan.counts))
+        if self.drafting:  # Drafts that were accepted since it was planned have moved its decodes.
+            ends[: plan.decodes] = (len(r.request.tokens) for r in step.requests[: plan.decodes])
         progress = []
         # A block is cached under its tokens, so each step's are appended before the next counts.
         for number in range(plan.steps):
@@ -102,7 +116,7 @@ class Planner:
     ) -> tuple[Verdict, list[Progress]]:
         """Give up the steps in flight, and decide whom to blame."""
         requests = dict.fromkeys(running for step in self.in_flight for running in step.requests)
-        tokens = max((len(step.plan.tokens) for step in self.in_flight), default=0)
+        tokens = max((step.plan.rows for step in self.in_flight), default=0)
         self.in_flight.clear()
         return self.policy.judge(fault, requests, tokens, now, backend), self._review()
 
@@ -139,17 +153,49 @@ class Planner:
                 # Had a suspect been admitted or preempted just now, there would be other work.
                 return None
 
+    def _lengthen(self, step: Step, now: float, run_seconds: float) -> None:
+        """Make a run of a step of decodes, and give them drafts if that pays."""
+        settings, decodes = self._settings, len(step.requests)
+        fitting = self.clock.decode_steps_within(run_seconds, decodes, step.pairs)
+        steps = settings.num_scheduler_steps or min(fitting, MAX_STEPS)
+        if self.drafting and can_have_drafts(step):
+            rows = min(settings.max_decodes, self.policy.token_budget(now))
+            if drafts := self.drafting.choose(step, rows - decodes):
+                steps = 1 if step.is_probe else max(steps, 1)
+                make_speculative_run(step, steps, drafts, self.queues)
+                return
+        if steps > 1:
+            make_run(step, steps, self.queues)
+
+    def _commit_drafts(self, step: Step, result: StepResult) -> list[Progress]:
+        plan, progress, first = step.plan, [], 0
+        assert self.drafting
+        self.drafting.observe_drafts(step, result)
+        if all(result.kept) and not step.is_probe:
+            self.clock.observe_decodes(plan.decodes, step.pairs, result.seconds / plan.steps)
+        most = max(plan.drafts)
+        for running, kept in zip(cycle(step.requests), result.kept):
+            running.planned += max(kept - 1, 0)
+            running.drafts_in_flight -= most
+            for index in range(first, first + kept):
+                if running.is_live:
+                    self.queues.advance([running], [len(running.request.tokens)])
+                    progress.append(self._take_token(running.request, result, index))
+            first += kept
+        return progress
+
     def _take_tokens(self, step: Step, result: StepResult, first_index: int) -> list[Progress]:
         progress = []
         for index, chunk in enumerate(step.plan.sampled, first_index):
-            running, token = step.requests[chunk], result.tokens[index]
-            if not running.is_live:
-                continue
-            if index in result.stuck:
-                progress.append(self._end(running.request, None, "stuck"))
-            else:
-                progress.append(self._append(running.request, token, result.scores.get(index)))
+            running = step.requests[chunk]
+            if running.is_live:
+                progress.append(self._take_token(running.request, result, index))
         return progress
+
+    def _take_token(self, request: Request, result: StepResult, index: int) -> Progress:
+        if index in result.stuck:
+            return self._end(request, None, "stuck")
+        return self._append(request, result.tokens[index], result.scores.get(index))
 
     def _learn(self, step: Step, seconds: float) -> None:
         """Correct the cost model by the time that a step took."""
@@ -161,6 +207,8 @@ class Planner:
         tokens = len(step.plan.tokens)
         if step.plan.decodes == tokens:
             self.clock.observe_decodes(tokens, step.pairs, seconds)
+            if self.drafting:
+                self.drafting.observe_plain(step, seconds)
         if step.sparse is None:
             self.clock.observe(tokens, step.pairs, step.scored, seconds)
             return

@@ -79,9 +79,11 @@ class RequestQueues:
 
     def grow(self, running: RunningRequest) -> bool:
         """Get it blocks for one more token, preempting if need be. False if it has to wait."""
-        tables, tokens = running.tables, running.planned + 1
+        tables, tokens = running.tables, running.reach(1)
         missing = tables.blocks_missing(tokens)
         while self.pool.available < missing or self._lacks_room_for_snapshot(missing):
+            if running.drafts_in_flight:
+                return False  # If they are rejected, it needs no more.
             if tables.has_blocks_behind(running.planned // self._block_size):
                 return False  # Its own steps in flight are about to free some.
             if tables.state and tables.state.is_replacing_snapshot:
@@ -184,7 +186,7 @@ class RequestQueues:
         if running.tables.state:
             position = running.tables.state.rewind(running.computed)
         running.computed = running.planned = position
-        running.last_step = -1
+        running.last_step, running.drafts_in_flight = -1, 0
         running.is_announced, running.embedded = False, None
         running.tables.forget_announcements()
         running.is_long = None

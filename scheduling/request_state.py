@@ -64,6 +64,25 @@ class Request:
         return producer.is_live and producer.computed < end
 
 
+@dataclass(slots=True)
+class Acceptance:
+    """Evidence of how often a draft is kept if those before it were. Old evidence fades."""
+
+    accepted: float = 0.0
+    tried: float = 0.0
+
+    def add(self, accepted: int, drafts: int) -> None:
+        self.accepted += accepted
+        self.tried += min(accepted + 1, drafts)
+
+    def fade(self, kept_share: float) -> None:
+        self.accepted *= kept_share
+        self.tried *= kept_share
+
+    def rate(self, prior: float = 0.5) -> float:
+        return (self.accepted + prior) / (self.tried + 1)
+
+
 @dataclass(slots=True, eq=False)
 class RunningRequest:
     """A request's hold on a slot and on blocks, from one admission until it ends or is preempted.
@@ -76,7 +95,7 @@ class RunningRequest:
     slot: int
     tables: BlockTables
     computed: int  # tokens whose KV is committed
-    planned: int  # the same, once the steps in flight commit
+    planned: int  # the same, once the steps in flight commit, if they accept no drafts
     # Where the prefix cache let it start. While `computed` is less, the blocks in between are on
     # their way from the host tier.
     resumed_at: int
@@ -93,6 +112,12 @@ class RunningRequest:
     last_turn: int = 0  # when it last decoded, while there were more decodes than fit a step
     is_long: bool | None = None  # whether its prompt takes many steps; None until that is judged
     sparse_cost: float = 2.0  # of its sparse attention over dense, as its last chunks have shown
+    drafts_in_flight: int = 0  # how far beyond `planned` those steps may take it
+    acceptance: Acceptance = field(default_factory=Acceptance)
+
+    def reach(self, more: int) -> int:
+        """The furthest that it can get with the steps in flight and `more` tokens."""
+        return min(self.planned + self.drafts_in_flight + more, self.request.submission.max_length)
 
     @property
     def is_sparse(self) -> bool:

@@ -1,5 +1,7 @@
 """Runs: several decode steps in one plan, so that the cost of a call is spread over them all."""
 
+from array import array
+
 from contracts.settings import Settings
 from scheduling.queues import RequestQueues
 from scheduling.step_builder import Step
@@ -46,22 +48,44 @@ def make_run(step: Step, steps: int, queues: RequestQueues) -> None:
     is computed to the run's end, and the rest is dropped. No request is preempted for a run.
     """
     for running in step.requests:
-        steps = min(steps, running.request.submission.max_length - running.planned)
-    while steps > 1 and _blocks_missing(step, steps) > queues.pool.available:
+        steps = min(steps, running.request.submission.max_length - running.reach(0))
+    while steps > 1 and _blocks_missing(step, steps - 1) > queues.pool.available:
         steps //= 2
-    if steps <= 1:
-        return
+    if steps > 1:
+        _lengthen(step, steps, drafts=0)
+
+
+def can_have_drafts(step: Step) -> bool:
+    """A drafter goes on from a request's last step on these workers, and only in an answer."""
+    if step.plan.new_requests:
+        return False
+    return all(len(each.request.submission.prompt) < each.planned for each in step.requests)
+
+
+def make_speculative_run(step: Step, steps: int, drafts: array, queues: RequestQueues) -> None:
+    """The same with drafts, if the pool has room for them. The workers end each answer in time."""
+    most, requests = max(drafts), step.requests
+    steps = min(steps, max(each.request.submission.max_length - each.planned for each in requests))
+    while steps > 0 and _blocks_missing(step, steps * (1 + most) - 1) > queues.pool.available:
+        steps //= 2
+    if steps > 0:
+        step.plan.drafts = drafts
+        _lengthen(step, steps, most)
+
+
+def _lengthen(step: Step, steps: int, drafts: int) -> None:
     for running in step.requests:
         running.planned += steps - 1
-        if running.planned > running.tables.announced_tokens:
-            running.tables.extend(running.planned)
-            step.announce(running, running.planned)
+        running.drafts_in_flight += steps * drafts
+        if (end := running.reach(0)) > running.tables.announced_tokens:
+            running.tables.extend(end)
+            step.announce(running, end)
     step.plan.steps = steps
 
 
-def _blocks_missing(step: Step, steps: int) -> int:
+def _blocks_missing(step: Step, more_tokens: int) -> int:
     return sum(
-        running.tables.blocks_missing(running.planned + steps - 1)
+        running.tables.blocks_missing(end)
         for running in step.requests
-        if running.planned + steps - 1 > running.tables.capacity
+        if (end := running.reach(more_tokens)) > running.tables.capacity
     )

@@ -31,16 +31,17 @@ def cut_chunk(running: RunningRequest, state: HeldState, count: int) -> int:
 def plan_snapshots(step: Step) -> None:
     """Add to a finished plan the snapshots that are due after any of its steps."""
     plan = step.plan
+    most_tokens = plan.steps * (1 + max(plan.drafts, default=0))  # that a decode may compute
     for chunk, running in enumerate(step.requests):
-        state, end = running.tables.state, running.planned
+        state, end = running.tables.state, running.planned + running.drafts_in_flight
         assert state is not None
         if chunk >= plan.decodes:
             if _ends_at_snapshot(running, state):
                 _add_snapshot(step, running, state, end)
         elif end >= state.due:
             size, interval = state.rules.block_size, state.rules.interval
-            first = ceil_div(max(state.due, plan.starts[chunk] + 1), size) * size
-            for position in range(first, end + 1, interval):
+            first = ceil_div(max(state.due, end - most_tokens + 1), size) * size
+            for position in range(first, running.reach(0) + 1, interval):
                 _add_snapshot(step, running, state, position)
 
 
@@ -60,6 +61,5 @@ def _is_far(state: HeldState, position: int) -> bool:
 def _add_snapshot(step: Step, running: RunningRequest, state: HeldState, position: int) -> None:
     """A snapshot preempts nobody. If the pool has no room for it, a later one stands in."""
     if blocks := state.add_snapshot(position):
-        step_number = step.plan.steps - 1 - (running.planned - position)
-        step.plan.snapshots.extend((step_number, running.slot, *blocks))
+        step.plan.snapshots.extend((position, running.slot, *blocks))
         step.state_copies += 1

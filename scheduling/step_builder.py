@@ -31,6 +31,7 @@ class Step:
     seconds: float = 0.0  # predicted
     sparse: SparseChunk | None = None
     lacks_blocks: bool = False  # whether a prompt was left out because the pool is full
+    is_probe: bool = False  # whether it has drafts only to find out if they would pay
 
     def can_announce(self, running: RunningRequest) -> bool:
         return running.is_announced or len(self.plan.new_blocks) < 4 * _MAX_TABLE_ENTRIES
@@ -81,6 +82,8 @@ class Step:
             add_images(plan, index, running, count)
         if end == len(request.tokens):
             plan.sampled.append(index)
+        elif end < len(request.tokens):
+            plan.next_tokens.extend((index, request.tokens[end]))
         if request.is_scoring and (following := request.tokens[start + 1 : end + 1]):
             sampling = request.submission.sampling
             top_logprobs = max(sampling.logprobs or 0, sampling.prompt_logprobs)
@@ -109,4 +112,5 @@ def _new_request(running: RunningRequest) -> NewRequest:
         running.sealed_end,
         rope_shift=rope_shift(running),
         adapter_slot=running.adapter_slot,
+        max_length=submission.max_length,
     )

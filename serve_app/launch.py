@@ -94,7 +94,12 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     if settings.generation_config in ("auto", "vllm"):
         del values["generation_config"]
     exists = os.path.exists  # Path.exists raises on a long template
-    paths = {name: str(Path(v).absolute()) for name, v in values.items() if v and exists(v)}
+    paths: dict[str, object] = {
+        name: str(Path(v).absolute()) for name, v in values.items() if v and exists(v)
+    }
+    if (config := settings.speculative_config) and config.model and exists(config.model):
+        drafter = str(Path(config.model).absolute())
+        paths["speculative_config"] = config.model_copy(update={"model": drafter})
     if settings.download_dir:
         paths["download_dir"] = str(Path(settings.download_dir).expanduser().absolute())
     adapters = [

@@ -29,6 +29,7 @@ class SealedPool:
 
     def __init__(self, tensors: dict[str, Tensor], ops: TorchOps) -> None:
         self.pages = tensors["pages"]
+        self.draft_pages = tensors.get("draft_pages", self.pages[:0])  # These are never sealed.
         self._checksums = tensors["checksums"]
         self.words = self.pages.flatten(2).view(torch.int32)
         self._ops = ops

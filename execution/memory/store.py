@@ -18,6 +18,7 @@ from modeling.checkpoint.dummy import fill_randomly
 from modeling.checkpoint.files import weights_folder
 from modeling.checkpoint.fill_weights import checkpoint_warnings, load_kv_scales, load_weights
 from modeling.checkpoint.reader import Checkpoint
+from modeling.drafters.loading import load_drafter
 from modeling.weight_table import weight_table
 
 log = logging.getLogger("stillup")
@@ -46,6 +47,9 @@ class RankStore:
                     log.warning(warning)
         if setup.kv_dtype != setup.dtype:
             load_kv_scales(checkpoint, setup.model, setup.shard, tensors)
+        if setup.drafter and setup.model.drafter:
+            fp8_kv = setup.kv_dtype != setup.dtype
+            load_drafter(setup.model.drafter, setup.drafter.shard, tensors, fp8_kv)
         checksum = weights_checksum(self.weights, ops_for(self._setup.device))
         torch.cuda.empty_cache()
         return checksum

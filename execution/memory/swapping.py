@@ -17,15 +17,19 @@ class Swapper:
 
     def __init__(self, pool: SealedPool, host: Tensor) -> None:
         self._pool, self._host = pool, host
-        self._blocks = pool.words.transpose(0, 1)  # [blocks, pages, words], as the host has them
+        # Each is [blocks, pages, words]. On the host a block's words lie end to end.
+        kinds = [pages for pages in (pool.pages, pool.draft_pages) if len(pages)]
+        self._blocks = [pages.flatten(2).view(torch.int32).transpose(0, 1) for pages in kinds]
         count = max(1, SWAP_STAGING_BYTES // host[0].nbytes)
-        self._staging = self._blocks.new_empty(count, *host.shape[1:])
+        self._staging = pool.words.new_empty(count, *host.shape[1:])
         self._aside = torch.cuda.Stream() if self._staging.is_cuda else None
 
     def to_host(self, pairs: array) -> None:
         """The step waits only for the gathering: the last copy runs beside it."""
         for host_blocks, blocks, staged in self._batches(pairs):
-            torch.index_select(self._blocks, 0, upload(blocks, staged.device), out=staged)
+            numbers = upload(blocks, staged.device)
+            for in_pool, part in self._parts(staged):
+                torch.index_select(in_pool, 0, numbers, out=part)
             if self._aside:
                 self._aside.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._aside):
@@ -36,8 +40,16 @@ class Swapper:
         for host_blocks, blocks, staged in self._batches(pairs):
             for there, here in self._runs(host_blocks, staged):
                 here.copy_(there, non_blocking=True)
-            self._blocks.index_copy_(0, upload(blocks, staged.device), staged)
+            numbers = upload(blocks, staged.device)
+            for in_pool, part in self._parts(staged):
+                in_pool.index_copy_(0, numbers, part)
             self._pool.seal(blocks)
+
+    def _parts(self, staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The target's pages and any drafter's, each with its place in the staged blocks."""
+        parts = staged.split([in_pool[0].numel() for in_pool in self._blocks], dim=1)
+        for in_pool, part in zip(self._blocks, parts, strict=True):
+            yield in_pool, part.unflatten(1, in_pool.shape[1:])
 
     def _batches(self, pairs: array) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
         table = np.asarray(pairs, np.int64).reshape(-1, 2)

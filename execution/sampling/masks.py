@@ -8,14 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from contracts.requests import Sampling, ThoughtBudget
 from contracts.steps import NewRequest
 from execution.sampling.matchers import GrammarFollower, Grammars
 from gpu_ops.torch_ops import TorchOps
-from gpu_ops.transfer import upload
+from gpu_ops.transfer import Download, upload
 
 # A thought opens an answer, but a model may write some whitespace first.
 _TOKENS_BEFORE_THOUGHT = 4
@@ -120,7 +119,7 @@ class TokenMasks:
         self._constraints: dict[int, _Constraints] = {}
         self.in_use = np.zeros(slots, bool)
         # The last tokens that were sampled under a mask, on their way to the host.
-        self._unread: tuple[dict[int, _Constraints], Tensor, torch.cuda.Event | None] | None = None
+        self._unread: tuple[dict[int, _Constraints], Download] | None = None
 
     def add_request(self, new_request: NewRequest) -> None:
         slot, sampling = new_request.slot, new_request.sampling
@@ -150,9 +149,7 @@ class TokenMasks:
         """Start copying a step's tokens to the host, for the next step's masks."""
         by_row = {row: c for row, c in self._by_row(slots).items() if c.depends_on_answer}
         if by_row:
-            on_host = tokens.to("cpu", non_blocking=True)
-            copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-            self._unread = by_row, on_host, copied
+            self._unread = by_row, Download(tokens)
 
     def stuck(self, slots: np.ndarray) -> list[int]:
         """The rows whose grammar has failed, or for which no token was left."""
@@ -165,10 +162,8 @@ class TokenMasks:
     def _catch_up(self) -> None:
         if self._unread is None:
             return
-        (by_row, on_host, copied), self._unread = self._unread, None
-        if copied:
-            copied.synchronize()
-        tokens = on_host.tolist()
+        (by_row, download), self._unread = self._unread, None
+        tokens = download.wait().tolist()
         for row, constraints in by_row.items():
             if tokens[row] >= 0:  # Logits that aren't numbers yield no token, and end the request.
                 constraints.take(tokens[row])

@@ -36,9 +36,12 @@ class SampledRows(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, slots: int, vocab: int, ops: TorchOps, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, vocab: int, ops: TorchOps, device: torch.device, max_rows: int = 0
+    ) -> None:
+        """With drafts, a step may sample `max_rows`, which are more than there are slots."""
         self._ops, self._device = ops, device
-        self._no_floors = torch.full((slots,), -torch.inf, device=device)
+        self._no_floors = torch.full((max(slots, max_rows),), -torch.inf, device=device)
         self._seeds = np.zeros(slots, np.uint64)
         self._filters = np.zeros((slots, 4), np.float32)
         self._filtered = np.zeros(slots, bool)
@@ -73,17 +76,17 @@ class Sampler:
                 no_floors=self._no_floors[: len(slots)],
                 keys=upload(noise_keys(self._seeds[slots], by_step), self._device).unbind(),
             )
-        scored = np.flatnonzero(self._top_logprobs[slots] != _UNSCORED)
+        scored = self.scored_rows(slots)
         return SampledRows(slots, by_step, bool(self._shaped[slots].any()), scored, draws)
 
     def sample(self, logits: Tensor, rows: SampledRows, step: int) -> Tensor:
         if not rows.are_shaped:
-            return self._draw(logits, rows.draws, step)
+            return self.draw(logits, rows.draws, step)
         logits = logits.to(torch.float32, copy=True)  # 16 bits would round a small penalty away
         self._repeats.apply(logits, rows.slots)
         self._biases.apply(logits, rows.slots, rows.positions[step])
         self.masks.apply(logits, rows.slots)
-        tokens = self._draw(logits, rows.draws, step)
+        tokens = self.draw(logits, rows.draws, step)
         self.masks.expect(tokens, rows.slots)
         self._repeats.count(tokens, rows.slots)
         return tokens
@@ -96,13 +99,28 @@ class Sampler:
         self, logits: Tensor, tokens: Tensor, rows: SampledRows, scores: PendingScores
     ) -> None:
         """Add to `scores` those of the rows whose requests want them."""
-        for first in range(0, len(rows.scored), SCORED_ROWS):
-            some = rows.scored[first : first + SCORED_ROWS]
+        self.score_rows(logits, tokens, rows.scored, rows.slots, scores)
+
+    def scored_rows(self, slots: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self._top_logprobs[slots] != _UNSCORED)
+
+    def score_rows(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        rows: np.ndarray,
+        slots: np.ndarray,
+        scores: PendingScores,
+    ) -> None:
+        """`slots` has an entry for each row of the logits."""
+        for first in range(0, len(rows), SCORED_ROWS):
+            some = rows[first : first + SCORED_ROWS]
             on_device = upload(some, logits.device)
-            top_logprobs = self._top_logprobs[rows.slots[some]]
+            top_logprobs = self._top_logprobs[slots[some]]
             scores.add(logits[on_device], tokens[on_device], top_logprobs.tolist())
 
-    def _draw(self, logits: Tensor, draws: _Draws | None, step: int) -> Tensor:
+    def draw(self, logits: Tensor, draws: _Draws | None, step: int) -> Tensor:
+        """With no penalties, biases or masks. It changes nothing, so drafters may call it."""
         if draws is None:
             return self._ops.argmax(logits)
         floors = draws.no_floors

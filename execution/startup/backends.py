@@ -22,7 +22,7 @@ def load_groups(
         block_size=settings.block_size,
         dtype=getattr(torch, rank.dtype),
         device=device,
-        max_pieces=max(settings.max_num_seqs, graph_sizes(settings.max_num_seqs)[-1]),
+        max_pieces=max(settings.max_decodes, graph_sizes(settings.max_decodes)[-1]),
         max_tokens=max_rows,
         table_width=table_width,
     )

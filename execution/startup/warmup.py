@@ -108,6 +108,11 @@ def load_kernels(runner: Runner) -> None:
 def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
     for plan in plans:
         runner.launch(plan).wait()
+    if runner.speculator and min(runner.setup.step_tokens, runner.setup.context) > 3:
+        for requests in sorted({1, min(2, runner.setup.settings.max_num_seqs)}):
+            plan = made_up_plan(runner, [(0, 1)] * requests)
+            runner.launch(plan).wait()
+            runner.speculator.warm_up(plan)
     logits = torch.zeros(1, runner.setup.model.vocab_size, device=runner.device)
     runner.ops.mask(logits, logits[0, :1].long(), logits[:, ::32].int())
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
@@ -164,6 +169,10 @@ def capture_graphs(runner: Runner) -> None:
             for plan in _with_and_without_adapters(runner, made_up_plan(runner, [(start, count)])):
                 runner.prepare(plan, rows)
                 runner.graphs.capture(runner.graph_kind, rows, runner.run_layers)
+                if runner.speculator:
+                    runner.speculator.capture_beside()
+        if runner.speculator:
+            runner.speculator.drafter.capture_proposing()
     torch.cuda.synchronize()
 
 
@@ -192,7 +201,7 @@ def _possible_graphs(runner: Runner) -> list[tuple[int, int, int]]:
     if not runner.decoder.fits_graphs:
         return []
     setup, groups = runner.setup, runner.groups.values()
-    limits = {"decode": setup.settings.max_num_seqs, "mixed": setup.step_tokens}
+    limits = {"decode": setup.settings.max_decodes, "mixed": setup.step_tokens}
     graphs = [
         (rows, 0, 1 if kind == "decode" else 2)
         for kind in limits

@@ -70,13 +70,20 @@ def delta_rule(
         for offset in range(0, count, _TOKENS_AT_A_TIME):
             rows = slice(row + offset, row + min(offset + _TOKENS_AT_A_TIME, count))
             inputs = qkvz[None, rows], ba[None, rows]
-            out[rows] = _advance(*inputs, layer, starts + offset, step.tables[slots], pool)[0]
+            where = starts + offset, step.tables[slots], pool
+            out[rows] = _advance(*inputs, layer, *where, stores=step.save_inputs is None)[0]
         row += count
     return out
 
 
 def _advance(
-    qkvz: Tensor, ba: Tensor, layer: DeltaRule, starts: Tensor, tables: Tensor, pool: Tensor
+    qkvz: Tensor,
+    ba: Tensor,
+    layer: DeltaRule,
+    starts: Tensor,
+    tables: Tensor,
+    pool: Tensor,
+    stores: bool = True,
 ) -> Tensor:
     """Take some requests through equally many tokens. `qkvz` is [requests, tokens, outputs]."""
     (width, channels), heads = layer.conv.shape, layer.heads
@@ -97,7 +104,8 @@ def _advance(
     recur = _one_token if qkvz.shape[1] == 1 else _many_tokens
     by_head = [x.transpose(1, 2) for x in (q, k, v, log_decay[..., None], b.sigmoid()[..., None])]
     read = recur(matrices, *by_head).transpose(1, 2)
-    states.store()
+    if stores:
+        states.store()
     normed = F.rms_norm(read, (layer.value_size,), eps=layer.eps) * layer.gain
     return normed.flatten(2) * F.silu(qkvz[..., channels:].float())
 

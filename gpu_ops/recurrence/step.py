@@ -4,6 +4,7 @@ A request's state, for all of a rank's recurrent layers, is one array of float32
 the blocks that its block table names, in turn, and each block's pages in turn.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,9 @@ class RecurrentStep(NamedTuple):
     prompts: list[int]  # the number of tokens in each later chunk
     work: Tensor  # int32 [records, RECORD], as `build_worklist` made it
     tables: Tensor  # [slots, entries]
+    # Set in a step that verifies drafts, which has no `decodes`. The states then stay as they are,
+    # and each layer passes its rule and its inputs to this.
+    save_inputs: Callable[..., None] | None = None
 
 
 def tile_tokens(dtype: torch.dtype) -> int:

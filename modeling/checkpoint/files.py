@@ -102,7 +102,7 @@ def read_text_config(settings: Settings) -> dict[str, Any]:
         return config
     # Such files leave out whatever has its default, which only transformers knows.
     given = {key: value for key, value in config.items() if value is not None}
-    return _transformers_config(settings).get_text_config().to_dict() | given
+    return transformers_config(settings).get_text_config().to_dict() | given
 
 
 def read_quantization(settings: Settings) -> Quantization | None:
@@ -120,7 +120,7 @@ def read_quantization(settings: Settings) -> Quantization | None:
 
 
 def read_model_spec(settings: Settings) -> ModelSpec:
-    config = _transformers_config(settings)
+    config = transformers_config(settings)
     folder = model_folder(settings)
     tower = describe_tower(config, _processor_config(folder), weight_map(folder), settings)
     model = replace(
@@ -128,7 +128,7 @@ def read_model_spec(settings: Settings) -> ModelSpec:
         quantization=read_quantization(settings),
         tower=None if isinstance(tower, str) else tower,
         why_text_only=tower if isinstance(tower, str) else "",
-        commit=None if _is_folder(settings.model) else folder.name,
+        commit=commit_of(settings, folder),
     )
     loads_weights = settings.load_format != "dummy"
     if model.head.tied and loads_weights and has_own_head(weight_files(folder)):
@@ -139,6 +139,10 @@ def read_model_spec(settings: Settings) -> ModelSpec:
         model = replace(model, head=replace(model.head, tied=False))
     if entry := getattr(config.get_text_config(), "dual_chunk_attention_config", None):
         model = with_dual_chunk(model, entry, folder, settings.sparse_prefill)
+    if settings.speculative_config:
+        from modeling.drafters.choice import with_drafter  # which reads its files with this module
+
+        model = with_drafter(model, settings)
     return model
 
 
@@ -149,7 +153,11 @@ def _processor_config(folder: Path) -> dict[str, Any] | None:
     return found or (read_json(older) if older.exists() else None)
 
 
-def _transformers_config(settings: Settings) -> Any:
+def commit_of(settings: Settings, folder: Path) -> str | None:
+    return None if _is_folder(settings.model) else folder.name
+
+
+def transformers_config(settings: Settings) -> Any:
     from transformers import AutoConfig
 
     config = read_config(settings)

@@ -1,7 +1,7 @@
 """A folder of safetensors files, from which slices of tensors are read."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ _MANY_TENSORS = 4096
 class Checkpoint:
     """Most files are mapped only while they are read, so the process holds little of them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, plain_name: Callable[[str], str] = plain_name) -> None:
         self._folder = folder
         self._closing: ExitStack | None = None
         self._open_files: dict[Path, Any] = {}

@@ -129,6 +129,11 @@ def whole_tensor(name: str, size: int, dtype: str | None = None, offset: float =
     return Weight([Slice(name, (size,), range(size))], dtype=dtype, offset=offset)
 
 
+def whole_matrix(name: str, outputs: int, inputs: int) -> Weight:
+    """The same for a matrix, which is kept in floats."""
+    return Weight([Slice(name, (outputs, inputs), range(outputs))], quantizable=False)
+
+
 def column_parallel(
     name: str, sources: list[tuple[str, int, range]], inputs: int, bias: bool
 ) -> WeightTable:

@@ -149,6 +149,8 @@ class LoadedDeltaNet:
             ba = rank.ops.project(normed.x, self._ba, normed.norm)
         else:
             qkvz, ba = qkvz.tensor_split([-2 * self._rule.heads], dim=1)
+        if save_inputs := self._group.step.save_inputs:
+            save_inputs(self._rule, qkvz, ba)
         mixed = rank.ops.delta_rule(qkvz, ba, self._rule, self._group.step, batch.pages)
 
         def compute(onto: Tensor | None) -> Tensor:

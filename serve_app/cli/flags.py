@@ -20,6 +20,7 @@ _SHORT = {
     "data_parallel_size": ["-dp"],
     "api_server_count": ["-asc"],
     "quantization": ["-q"],
+    "speculative_config": ["-sc"],
     "compilation_config": ["-O", "-cc"],
 }
 _SWITCHES = {name for name, field in Settings.model_fields.items() if field.annotation is bool}

@@ -4,6 +4,7 @@ A recurrent state is a hash of every token that was put through it, so it shows 
 applied twice or skipped.
 """
 
+import random
 import zlib
 from array import array
 from collections import Counter, defaultdict
@@ -50,6 +51,7 @@ class Simulation:
         self.computed_tokens = 0
         self.submissions, self.answers, self.endings = {}, {}, {}
         self.epoch, self.now, self.run_seconds = 0, 0.0, 0.0
+        self.rng, self.acceptance = random.Random(0), 0.7  # of a pretend drafter
         self._new_group()
 
     def _new_group(self):
@@ -57,7 +59,7 @@ class Simulation:
         # As on a worker, a table keeps the entries of its slot's last holder.
         self.tables = defaultdict(dict)  # by cache group and slot
         self.right_kv = {}  # what the pool should hold for each of those
-        self.sealed_ends = {}
+        self.sealed_ends, self.max_lengths, self.snapshots_due = {}, {}, {}
         self.seeds, self.last_sampled, self.contexts, self.results = {}, {}, {}, []
 
     def submit(self, prompt, count, seed=0, stops=(STOP,), salt=b"", **more):
@@ -76,7 +78,7 @@ class Simulation:
     def plan(self):
         step = self.planner.plan(self.now, self.run_seconds)
         if step:
-            assert len(step.plan.tokens) <= self.settings.max_num_batched_tokens
+            assert step.plan.rows <= self.settings.max_num_batched_tokens
             self.computed_tokens += len(step.plan.tokens) * step.plan.steps
             self.results.append(self._execute(step))
         return step
@@ -150,16 +152,28 @@ class Simulation:
             self._copy_state(blocks, self._live_state(slot))
         for new_request in plan.new_requests:
             self.sealed_ends[new_request.slot] = new_request.sealed_end
+            self.max_lengths[new_request.slot] = new_request.max_length
+            self.snapshots_due[new_request.slot] = {}
             slot, chunk = new_request.slot, plan.slots.index(new_request.slot)
             self.seeds[slot], self.contexts[slot] = new_request.sampling.seed, []
             self.right_kv |= {(group, slot): [] for group in range(len(self.groups))}
             self._extend_context(slot, step.requests[chunk].request.tokens[: plan.starts[chunk]])
         assert len(set(plan.slots)) == len(plan.slots)
         assert set(plan.counts[: plan.decodes]) <= {1}
+        for position, slot, *blocks in self._rows(plan.snapshots, 2):
+            assert position > len(self.contexts[slot]), "a snapshot of a position that has passed"
+            self.snapshots_due[slot][position] = blocks
+        if plan.drafts:
+            return self._verify_drafts(plan)
+        starts = self._true_starts(plan)
         tokens, sampled = iter(plan.tokens), []
-        for chunk, (slot, start) in enumerate(zip(plan.slots, plan.starts, strict=True)):
+        for chunk, (slot, start) in enumerate(zip(plan.slots, starts, strict=True)):
             assert len(self.contexts[slot]) == start
             given = [next(tokens) for _ in range(plan.counts[chunk])]
+            if start > plan.starts[chunk] and self._has_ended(slot):
+                assert plan.steps == 1
+                sampled.append(STOP)
+                continue
             self._extend_context(
                 slot, [self.last_sampled[slot]] if given == [LAST_SAMPLED] else given
             )
@@ -168,21 +182,76 @@ class Simulation:
                 self.last_sampled[slot] = next_token(self.contexts[slot], self.seeds[slot])
                 sampled.append(self.last_sampled[slot])
         # A real step writes all its KV in a layer before it reads any.
-        for slot, start in zip(plan.slots, plan.starts, strict=True):
+        for slot, start in zip(plan.slots, starts, strict=True):
             self._read(slot, start)
-        self._take_snapshots(plan, 0)
+        self._take_snapshots(plan)
         assert plan.steps == 1 or len(sampled) == plan.decodes == len(plan.tokens)
         for number in range(1, plan.steps):
-            for slot, start in zip(plan.slots, plan.starts, strict=True):
+            for slot, start in zip(plan.slots, starts, strict=True):
                 self._extend_context(slot, [self.last_sampled[slot]])
                 self._write(slot, start + number)
                 self._read(slot, start + number)
                 self.last_sampled[slot] = next_token(self.contexts[slot], self.seeds[slot])
                 sampled.append(self.last_sampled[slot])
-            self._take_snapshots(plan, number)
+            self._take_snapshots(plan)
+        assert self.settings.speculation or not any(self.snapshots_due.values())
         scores = [[None] * len(scoring.following) for scoring in plan.scorings]
         seconds = 1e-3 * plan.steps
         return StepResult(plan.epoch, plan.sequence, sampled, seconds, prompt_scores=scores)
+
+    def _true_starts(self, plan):
+        starts = list(plan.starts)
+        for chunk, slot in enumerate(plan.slots[: plan.decodes]):
+            if self.settings.speculation and plan.tokens[chunk] == LAST_SAMPLED:
+                assert starts[chunk] <= len(self.contexts[slot])
+                starts[chunk] = len(self.contexts[slot])
+        return starts
+
+    def _has_ended(self, slot):
+        return len(self.contexts[slot]) + 1 >= self.max_lengths[slot]
+
+    def _verify_drafts(self, plan):
+        """The drafts that aren't accepted leave KV that is wrong."""
+        assert not plan.new_requests and plan.rows <= self.settings.max_decodes
+        for slot, token, start in zip(
+            plan.slots, plan.tokens, self._true_starts(plan), strict=True
+        ):
+            assert len(self.contexts[slot]) == start
+            if token != LAST_SAMPLED:
+                self.last_sampled[slot] = token
+        sampled, drafted, kept = [], [], []
+        for _ in range(plan.steps):
+            for slot, wanted in zip(plan.slots, plan.drafts, strict=True):
+                if self._has_ended(slot):
+                    drafted.append(0)
+                    kept.append(0)
+                    continue
+                start = len(self.contexts[slot])
+                end = min(start + 1 + max(plan.drafts), self.max_lengths[slot] - 1)
+                self._spoil(slot, range(start, end))
+                drafts = min(start + 1 + wanted, end, *self.snapshots_due[slot]) - start - 1
+                accepted = 0
+                while accepted < drafts and self.rng.random() < self.acceptance:
+                    accepted += 1
+                for _ in range(1 + accepted):
+                    self._extend_context(slot, [self.last_sampled[slot]])
+                    self.last_sampled[slot] = next_token(self.contexts[slot], self.seeds[slot])
+                    sampled.append(self.last_sampled[slot])
+                self._write(slot, start)
+                self._read(slot, start)
+                drafted.append(drafts)
+                kept.append(1 + accepted)
+            self._take_snapshots(plan)
+        seconds = 1.3e-3 * plan.steps
+        return StepResult(plan.epoch, plan.sequence, sampled, seconds, drafted=drafted, kept=kept)
+
+    def _spoil(self, slot, positions):
+        size = self.settings.block_size
+        for group in range(len(self.groups)):
+            for position in positions:
+                block = self.tables[group, slot][position // size]
+                self._check_writable(block)
+                self.pool.setdefault(block, [None] * size)[position % size] = "rejected"
 
     def _extend_context(self, slot, tokens):
         self.contexts[slot] += tokens
@@ -228,10 +297,9 @@ class Simulation:
             assert state == recur(part, context), "a step was applied twice, or skipped"
             self.pool[block] = [state] * size
 
-    def _take_snapshots(self, plan, number):
-        for after, slot, *blocks in self._rows(plan.snapshots, 2):
-            assert 0 <= after < plan.steps
-            if after == number:
+    def _take_snapshots(self, plan):
+        for slot in plan.slots:
+            if blocks := self.snapshots_due[slot].pop(len(self.contexts[slot]), None):
                 self._copy_state(self._live_state(slot), blocks)
 
     def _copy_state(self, sources, targets):

@@ -28,7 +28,7 @@ def random_groups(rng):
     return rng.choice([*paged, (full, state), (full, state), (full, state), (full, window, state)])
 
 
-def random_simulation(rng):
+def random_simulation(rng, **settings):
     groups, block_size = random_groups(rng), rng.choice([1, 2, 4])
     chunk = rng.choice([1, 5, 20, 200])
     # The longest request is 48 tokens, and the smallest pool that start-up accepts just holds it.
@@ -44,6 +44,7 @@ def random_simulation(rng):
         enable_chunked_prefill=rng.random() < 0.8,
         pipeline_parallel_size=rng.choice([1, 1, 2, 3]),
         num_scheduler_steps=rng.choice([1, 1, 2, 7]),
+        **settings,
     )
 
 
@@ -87,6 +88,18 @@ def churn(simulation, rng, faults=()):
 def test_nothing_leaks_starves_or_is_written_while_shared(seed):
     rng = random.Random(seed)
     churn(random_simulation(rng), rng)
+
+
+@pytest.mark.slow
+@thorough
+@given(seeds)
+def test_no_rejected_draft_reaches_an_answer_or_a_cache(seed):
+    rng = random.Random(seed)
+    fixed = [[1, rng.randint(1, 16), rng.randint(1, 6)]] if rng.random() < 0.7 else None
+    config = {"method": "ngram", "num_speculative_tokens_per_batch_size": fixed}
+    simulation = random_simulation(rng, speculative_config=config)
+    simulation.acceptance = rng.choice([0, 0.5, 0.8, 1])
+    churn(simulation, rng, list(FaultKind) if rng.random() < 0.5 else ())
 
 
 @pytest.mark.slow

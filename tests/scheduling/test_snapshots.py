@@ -36,7 +36,7 @@ def test_an_answer_gets_a_snapshot_every_64_positions(steps):
     simulation = simulate(num_scheduler_steps=steps)
     simulation.submit(text(10), 260, stops=())
     plans = plans_until_idle(simulation)
-    positions = [plan.starts[0] + plan.snapshots[0] + 1 for plan in plans if plan.snapshots]
+    positions = [plan.snapshots[0] for plan in plans if plan.snapshots]
     assert positions == [64, 128, 192, 256]
     assert max(plan.steps for plan in plans) == steps
 

@@ -38,6 +38,7 @@ def prefill(
     rows, heads, tile = len(qkvz), layer.heads, tile_tokens(qkvz.dtype)
     (width, channels), tiles = layer.conv.shape, triton.cdiv(rows, tile) + _CHUNKS
     sizes, states = layer_arguments(layer), state_arguments(layer, step, pool)
+    states["STORES"] = step.save_inputs is None
     qkv = qkvz.new_empty(rows, channels)
     _convolve[(2 * layer.key_heads + heads, tiles)](
         qkvz,
@@ -97,6 +98,7 @@ def _convolve(
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,  # at a time
+    STORES: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_PAGES: tl.constexpr,
     PAGE_WORDS: tl.constexpr,
@@ -147,7 +149,7 @@ def _convolve(
                 pool, table, pool_blocks, last_rows, SIZE, BLOCK_PAGES, PAGE_WORDS
             )
             latest = tl.load(inputs + last.to(tl.int64) * STRIDE, last >= 0, 0.0)
-            tl.store(last_at, latest, writable & (last >= 0))
+            tl.store(last_at, latest, writable & (last >= 0) & STORES)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -220,6 +222,7 @@ def _scan(
     first_word: int,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,  # of a head's state, for each program
+    STORES: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_PAGES: tl.constexpr,
     PAGE_WORDS: tl.constexpr,
@@ -279,7 +282,7 @@ def _scan(
         at, writable = locate(
             pool, table, pool_blocks, state_rows, COLUMNS, BLOCK_PAGES, PAGE_WORDS
         )
-        tl.store(at, tl.trans(state), writable)
+        tl.store(at, tl.trans(state), writable & STORES)
 
 
 @triton.jit

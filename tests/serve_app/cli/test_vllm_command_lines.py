@@ -215,7 +215,7 @@ def test_spellings():
         ("M --enable-lora --lora-modules a", "name=path"),
         ("M --enable-lora --lora-modules a=b a=c", "a comes twice"),
         ("M --enable-lora --lora-dtype float16", "the model's dtype"),
-        ("M --speculative-config {}", "no speculative"),
+        ("M --num-speculative-tokens 3", "Put it in --speculative-config"),
         ("--limit-mm-per-prompt images=1 --model M", "limit_mm_per_prompt can't be"),
         ("M --allowed-media-domains https://a.example", "name alone"),
         ("M --allowed-local-media-path /data", "Send data: URLs"),

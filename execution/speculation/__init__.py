@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing the next few tokens, and verifying them in one step."""

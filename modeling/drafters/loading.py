@@ -1,0 +1,36 @@
+"""Filling a rank's share of a drafter's weights."""
+
+from torch import Tensor
+
+from contracts.errors import StartupError
+from contracts.shard import Shard
+from modeling.checkpoint.dummy import fill_randomly
+from modeling.checkpoint.files import weights_folder
+from modeling.checkpoint.fill_weights import checkpoint_warnings, load_kv_scales, load_weights
+from modeling.checkpoint.reader import Checkpoint
+from modeling.checkpoint.tied_head import EMBEDDING
+from modeling.drafters.spec import DrafterSpec, own_tensors
+from modeling.weight_table import weight_table
+
+
+def load_drafter(
+    model: DrafterSpec, shard: Shard, with_targets: dict[str, Tensor], fp8_kv: bool
+) -> None:
+    """`with_targets` has the target's tensors too, which must have been filled."""
+    table, tensors, checkpoint = weight_table(model, shard), own_tensors(with_targets), None
+    if model.source.load_format == "dummy":
+        fill_randomly(table, tensors)
+    else:
+        checkpoint = Checkpoint(weights_folder(model.source, model.commit), model.plain_name)
+        # A tensor that is left out would only show as drafts that are seldom accepted.
+        if problems := checkpoint_warnings(checkpoint, model):
+            raise StartupError(f"The drafter in {model.source.model} is refused. {problems[0]}")
+        if model.joint and "embedding" in table and EMBEDDING not in checkpoint:
+            if table.pop("embedding").shape != with_targets["embedding"].shape:
+                raise StartupError(f"{model.source.model} needs an embed_tokens of its own.")
+            tensors["embedding"].copy_(with_targets["embedding"])
+        load_weights(checkpoint, table, tensors, model.head.tied)
+    if model.joint:
+        model.joint.fill_others(checkpoint, tensors)
+    if fp8_kv:
+        load_kv_scales(checkpoint, model, shard, tensors)
