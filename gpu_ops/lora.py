@@ -58,9 +58,15 @@ class Lora(NamedTuple):
 def add_lora(out: Tensor, x: Tensor, lora: Lora) -> Tensor:
     """In place. All rows go through all slots, which keeps the shapes fixed for a graph."""
     slots, rank = lora.b.shape[:2]
-    is_own = lora.batch.row_slots[: len(x)] == torch.arange(slots, device=x.device)[:, None]
-    shrunk = torch.where(is_own[:, :, None], torch.bmm(x.expand(slots, -1, -1), lora.a.mT), 0)
+    shrunk = own_rows(torch.bmm(x.expand(slots, -1, -1), lora.a.mT), lora)
     projections = out.split(lora.widths, 1), shrunk.split(rank, 2), lora.b.split(lora.widths, 2)
     for columns, own_shrunk, b in zip(*projections, strict=True):
         columns += own_shrunk.transpose(0, 1).flatten(1) @ b.flatten(0, 1)
     return out
+
+
+def own_rows(shrunk: Tensor, lora: Lora) -> Tensor:
+    """[slots, tokens, ...], with zeros where the slot isn't the token's."""
+    slots, tokens = shrunk.shape[:2]
+    is_own = lora.batch.row_slots[:tokens] == torch.arange(slots, device=shrunk.device)[:, None]
+    return torch.where(is_own[:, :, None], shrunk.flatten(2), 0).view(shrunk.shape)

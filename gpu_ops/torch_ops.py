@@ -9,7 +9,7 @@ from torch import Tensor
 
 from contracts.steps import NO_TOKEN
 from gpu_ops.experts import Experts, Router, mix_in_turn
-from gpu_ops.lora import Lora, add_lora
+from gpu_ops.lora import Lora, add_lora, own_rows
 from gpu_ops.noise import gumbel_noise
 from gpu_ops.recurrence.delta_rule import DeltaRule, delta_rule
 from gpu_ops.recurrence.step import RecurrentStep, as_words
@@ -236,6 +236,28 @@ class TorchOps:
         """Each head's mean of the latents, [tokens, heads, latent size], to its mean value."""
         out = torch.einsum("thl,hvl->thv", attended, latent.value_weights).contiguous()
         return out if latent.kv_scale is None else out.mul_(latent.kv_scale)
+
+    def absorb_lora(
+        self, absorbed: Tensor, queries: Tensor, latent: LatentForm, lora: Lora
+    ) -> None:
+        """Add to what `absorb_and_store` returned the part that its key weights' adapter gives.
+
+        In B, each head has its key's outputs and then its value's.
+        """
+        heads, plain_size, latent_size = latent.key_weights.shape
+        b = lora.b.unflatten(2, (heads, -1))[..., :plain_size]
+        shrunk = own_rows(torch.einsum("thp,srhp->sthr", queries[..., :plain_size], b), lora)
+        shrunk = shrunk if latent.kv_scale is None else shrunk.mul_(latent.kv_scale)
+        update = torch.einsum("sthr,srl->thl", shrunk, lora.a)
+        absorbed[..., :latent_size].add_(update, alpha=latent.query_scale)
+
+    def expand_lora(self, values: Tensor, attended: Tensor, latent: LatentForm, lora: Lora) -> None:
+        """The same for `expand_values`."""
+        heads, plain_size, _ = latent.key_weights.shape
+        b = lora.b.unflatten(2, (heads, -1))[..., plain_size:]
+        shrunk = own_rows(torch.einsum("thl,srl->sthr", attended, lora.a), lora)
+        shrunk = shrunk if latent.kv_scale is None else shrunk.mul_(latent.kv_scale)
+        values += torch.einsum("sthr,srhv->thv", shrunk, b)
 
     def delta_rule(
         self,

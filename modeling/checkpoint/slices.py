@@ -54,7 +54,7 @@ class Weight:
     offset: float = 0.0  # It is added to the values as they load.
     factor: float = 1.0  # It multiplies them, after that.
     quantizable: bool = True
-    adaptable: bool = False  # It is only used through `RankWeights.linear`, which adds LoRA.
+    adaptable: bool = False  # Whatever uses it applies LoRA, as `TorchOps.project` does.
     # The name of a matrix with the same inputs. If neither is quantized, this one's rows are added
     # to that one's, which saves a product.
     follows: str | None = None

@@ -93,7 +93,7 @@ class LatentAttention(Mixer):
         # It is multiplied head by head and from both sides, which no packed layout allows.
         outputs, own = by_head(self.plain_size + self.value_size)
         up = Slice(f"{module}.kv_b_proj.weight", (outputs, self.latent_size), own)
-        table[f"{module}.up"] = Weight([up], quantizable=False)
+        table[f"{module}.up"] = Weight([up], quantizable=False, adaptable=True)
         values = by_head(self.value_size)
         return table | row_parallel(f"{module}.o_proj", hidden_size, *values, self.bias, shard)
 
@@ -128,7 +128,8 @@ class LoadedLatentAttention:
         self._q = rank.linear(f"{module}.q", next_weight=f"{module}.up")
         self._q_norm = rank.norm(f"{module}.q_norm", _INNER_EPS) if spec.query_rank else None
         self._out = rank.linear(f"{module}.o_proj", next_weight)
-        up = rank.tensors[f"{module}.up"].unflatten(0, (self._heads, -1))
+        self._up = rank.linear(f"{module}.up")
+        up = self._up.weight.unflatten(0, (self._heads, -1))
         kv_scales = rank.tensors.get(f"{module}.kv_scales")
         scale = spec.rope.score_gain() * (spec.plain_size + spec.rotary_size) ** -0.5
         self._form = LatentForm(
@@ -149,20 +150,25 @@ class LoadedLatentAttention:
         down = ops.project(normed.x, self._down, normed.norm)
         if self._q_norm:
             normed = Normed(down[:, : spec.query_rank].contiguous(), self._q_norm)
+        projected = ops.project(normed.x, self._q, normed.norm).unflatten(1, (self._heads, -1))
         queries = ops.absorb_and_store(
-            ops.project(normed.x, self._q, normed.norm).unflatten(1, (self._heads, -1)),
+            projected,
             down[:, spec.query_rank :],
             batch.rotations[place.group],
             batch.slot_mappings[place.group],
             pool,
             self._form,
         )
+        if lora := self._up.active_lora:
+            ops.absorb_lora(queries, projected, self._form, lora)
 
         def compute(onto: Tensor | None) -> Tensor:
             attended = self._group.attend(place.index, queries, pool, pool[..., : spec.latent_size])
             if batch.kept_rows is not None:
                 attended = attended.index_select(0, batch.kept_rows)
             values = ops.expand_values(attended, self._form)
+            if lora:
+                ops.expand_lora(values, attended, self._form, lora)
             return rank.project_split_inputs(values.flatten(1), self._out, self._widths, onto)
 
         return Branch(compute, rank.collectives, batch.kept_rows)

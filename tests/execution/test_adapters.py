@@ -6,14 +6,17 @@ import pytest
 import torch
 
 from contracts.requests import Submission
-from tests.support.adapters import is_pefts_answer, local_adapter, peft_logits, write_adapter
+from tests.support.adapters import adapt, is_pefts_answer, local_adapter, peft_logits, write_adapter
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import local_group
 from tests.support.models import random_tokens, write_model
+from tests.support.published import Published
 from tests.support.quantized import quantize
+from tests.support.vision import Seeing, picture
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_num_batched_tokens": 48}
 PROMPT = random_tokens(40)
+ATTENTION = r"model(\.language_model)?\.layers\.\d+\.\w+_attn\.\w*proj\w*"
 ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
 
 
@@ -91,6 +94,34 @@ def test_projections_that_are_fused_or_gated_otherwise(variant, tmp_path):
     model = write_model(tmp_path / "model", variant)
     folders = [write_adapter(model, tmp_path / "adapter"), None]
     assert_matches_peft(LocalEngine(model, **LORA), model, folders)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("deepseek-v3", ATTENTION),
+        ("gemma-4-26b", ATTENTION),
+        ("qwen3.5-moe", r".*shared_expert\.\w+_proj"),
+    ],
+    ids=["latent", "values from keys", "shared expert"],
+)
+def test_latent_attention_shared_experts_and_a_wrapped_text_model(family, targets, tmp_path):
+    model = Published(tmp_path / "model", family)
+    engine = LocalEngine(model.folder, **LORA)
+    base = model.logits(PROMPT, [0])
+    folder = adapt(model.reference, tmp_path / "adapter", target_modules=targets)
+    answers, logits = engine.logits([PROMPT] * 2, 4, adapters_of([folder, None], engine.settings))
+    torch.testing.assert_close(logits[0], model.logits(PROMPT, answers[0]), atol=5e-4, rtol=0)
+    torch.testing.assert_close(logits[1][:1], base, atol=5e-4, rtol=0)
+
+
+def test_an_adapter_reads_images_too(tmp_path):
+    model, asked = Seeing(tmp_path / "model", "qwen3.5"), ("What is {} this?", [picture()])
+    engine = LocalEngine(model.folder, **LORA)
+    folder = adapt(model.reference, tmp_path / "adapter", target_modules=ATTENTION)
+    prompt, images = model.request(engine.runner.setup.model.tower, *asked)
+    engine.submit(0, prompt, 6, images=images, adapter=local_adapter(folder, engine.settings))
+    assert [progress.token for progress in engine.progress()] == model.expected(*asked, 6)[1]
 
 
 @pytest.mark.slow

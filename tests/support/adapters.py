@@ -15,10 +15,14 @@ def _base(model):
 
 
 def write_adapter(model, folder, seed=0, dtype=torch.float32, **options):
-    base = _base(model)
+    return adapt(_base(model), folder, seed, dtype, **options)
+
+
+def adapt(base, folder, seed=0, dtype=torch.float32, **options):
+    """`base` is transformers' model, which has the adapter from then on."""
     torch.manual_seed(seed)
     options = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | options
-    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
     with torch.no_grad():
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:  # It starts as zeros.
