@@ -2,12 +2,12 @@
 
 import asyncio
 from array import array
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from contracts.requests import Progress
+from contracts.requests import Progress, Submission
 
 _NEWS_SECONDS = 0.1  # the longest that an idle ingress goes without hearing of the others' work
 _MAX_PREFIXES = 4096  # A frozen ingress collects none.
@@ -16,7 +16,8 @@ _MAX_PREFIXES = 4096  # A frozen ingress collects none.
 @dataclass
 class Outbox:
     last_batch: int = 0
-    requests: set[int] = field(default_factory=set)  # the ids of those that are open
+    requests: dict[int, str] = field(default_factory=dict)  # each open one's tenant, by its id
+    by_tenant: Counter[str] = field(default_factory=Counter)  # how many those are
     progress: list[Progress] = field(default_factory=list)
     delivered: int = 0  # entries that have left `progress`
     # The routing keys of the prompts that other ingresses have sent.
@@ -43,10 +44,13 @@ class Outboxes:
     def __getitem__(self, ingress: str) -> Outbox:
         return self._by_ingress[ingress]
 
-    def open(self, outbox: Outbox, ids: Iterable[int], prefixes: Sequence[array]) -> None:
-        for request_id in ids:
-            outbox.requests.add(request_id)
-            self._by_request[request_id] = outbox
+    def open(
+        self, outbox: Outbox, submissions: Iterable[Submission], prefixes: Sequence[array]
+    ) -> None:
+        for submission in submissions:
+            outbox.requests[submission.id] = submission.tenant
+            outbox.by_tenant[submission.tenant] += 1
+            self._by_request[submission.id] = outbox
         for other in self._by_ingress.values():
             if other is not outbox:
                 other.prefixes += prefixes
@@ -54,7 +58,7 @@ class Outboxes:
 
     def close(self, request_id: int) -> None:
         if outbox := self._by_request.pop(request_id, None):
-            outbox.requests.remove(request_id)
+            outbox.by_tenant[outbox.requests.pop(request_id)] -= 1
             self._announce()
 
     def send(self, progress: list[Progress]) -> None:
@@ -72,8 +76,9 @@ class Outboxes:
         outbox.filled.set()
         return list(outbox.requests)
 
-    def open_elsewhere(self, outbox: Outbox) -> int:
-        return len(self._by_request) - len(outbox.requests)
+    def open_elsewhere(self, outbox: Outbox) -> Counter[str]:
+        others = (other.by_tenant for other in self._by_ingress.values() if other is not outbox)
+        return sum(others, Counter())
 
     def _announce(self) -> None:
         """Each ingress routes by the load and the prefixes of all, so it is woken to hear them."""

@@ -78,7 +78,7 @@ class Scheduler(Actor):
         if batch <= outbox.last_batch:
             return
         outbox.last_batch = batch
-        self._outboxes.open(outbox, (submission.id for submission in submissions), prefixes)
+        self._outboxes.open(outbox, submissions, prefixes)
         for submission in submissions:
             if submission.sampling.grammar:
                 adding = asyncio.create_task(self._add_once_compiled(submission))

@@ -27,7 +27,7 @@ def configure_logging(role: str, stream: TextIO | None = None) -> None:
     handler = logging.StreamHandler(stream or sys.stderr)
     handler.setFormatter(LogFormatter(role))
     logging.captureWarnings(True)
-    for name in ("stillup", "asyncio", "py.warnings"):
+    for name in ("stillup", "asyncio", "opentelemetry", "py.warnings"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
     logging.getLogger("stillup").setLevel(logging.INFO)

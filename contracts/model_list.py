@@ -12,8 +12,12 @@ SERVER_WIDE = (
     "allowed_origins",
     "api_key",
     "api_server_count",
+    "enable_log_requests",
     "max_body_mib",
+    "otlp_traces_endpoint",
     "root_path",
+    *("ssl_ca_certs", "ssl_cert_reqs", "ssl_certfile", "ssl_ciphers", "ssl_keyfile"),
+    "tenant_keys",
     "uvicorn_log_level",
 )
 _NAMES = ("model", "served_model_name")

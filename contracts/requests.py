@@ -1,6 +1,7 @@
 """What the ingress and the scheduler say to each other."""
 
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -141,5 +142,5 @@ class Collected(NamedTuple):
     # These two go to whichever ingress asks first, whose metrics then outlive the scheduler.
     preemptions: int
     step_sizes: list[int]
-    open_elsewhere: int  # requests of other ingresses
+    open_elsewhere: Counter[str]  # requests of other ingresses, by tenant
     prefixes: list[array]  # the routing keys of their latest prompts

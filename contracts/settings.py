@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -173,6 +174,29 @@ def _lora_modules(value: Any) -> Any:
     return list(modules.values())
 
 
+def _tenant_keys(value: Any) -> Any:
+    """No message may quote a value, since any of them might be a key."""
+    try:
+        tenants = _json(value)
+    except ValueError:
+        tenants = None
+    if not isinstance(tenants, dict):
+        raise ValueError('write it as JSON, such as {"NAME": "KEY", "OTHER": ["KEY", "KEY"]}')
+    if not all(re.fullmatch(r"[\w.@-]{1,64}", str(name), re.ASCII) for name in tenants):
+        raise ValueError("a name is up to 64 letters, digits and any of _.@-")
+    keys = [key for given in tenants.values() for key in _listed(given) or [None]]
+    if not all(isinstance(key, str) and key.strip() for key in keys):
+        raise ValueError("each name needs a key, which is text in quotes")
+    if len({key.strip() for key in keys}) < len(keys):
+        raise ValueError("a key is given twice")
+    return {name: [key.strip() for key in _listed(given)] for name, given in tenants.items()}
+
+
+def _full_path(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+File = Annotated[str, Field(min_length=1), AfterValidator(_full_path)]
 Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_size)]
 Seconds = Annotated[float, Field(gt=0)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json)]
@@ -327,6 +351,8 @@ class Settings(BaseModel):
     """JSON that names a drafter for speculative decoding, such as `{"method": "ngram"}`."""
     max_queued_requests: Annotated[int, Field(ge=0)] = 4096
     """Requests that may wait beyond `max_num_seqs`. More get a 429."""
+    scheduling_policy: Annotated[Literal["fcfs", "priority"], AnyCase] = "fcfs"
+    """With `priority`, a request may bring a `priority`, and the lowest goes first."""
 
     api_server_count: Size | None = None
     """Ingress processes. Default: one for every four cores, up to four and two more for each
@@ -336,6 +362,19 @@ class Settings(BaseModel):
         BeforeValidator(_listed),
     ] = []
     """Keys, one of which each request must bring. Default: `STILLUP_API_KEY` or `VLLM_API_KEY`."""
+    tenant_keys: Annotated[dict[str, list[SecretStr]], BeforeValidator(_tenant_keys)] = {}
+    """JSON with more API keys, under the names of their tenants, such as `{"search": "KEY"}`.
+    Default: `STILLUP_TENANT_KEYS`."""
+    ssl_certfile: File | None = None
+    """A certificate chain in PEM. With it, the server speaks HTTPS only."""
+    ssl_keyfile: File | None = None
+    """That certificate's private key."""
+    ssl_ca_certs: File | None = None
+    """The certificates of the authorities that sign those of clients."""
+    ssl_cert_reqs: Annotated[int, Field(ge=0, le=2)] = 0
+    """With 2, a client must show a certificate. With 1, it is checked if it shows one."""
+    ssl_ciphers: str | None = None
+    """The cipher suites for TLS 1.2, in OpenSSL's format."""
     allowed_origins: Annotated[list[str], BeforeValidator(_origins)] = ["*"]
     """The web origins whose pages may call the server."""
     root_path: Annotated[str, Field(pattern=r"^(/.*)?$")] = ""
@@ -388,6 +427,10 @@ class Settings(BaseModel):
         Literal["trace", "debug", "info", "warning", "error", "critical"], AnyCase
     ] = "warning"
     """`info` and below log a line for each HTTP request, without its prompt."""
+    enable_log_requests: bool = False
+    """Log each request as it ends: its id, tenant, token counts and times, but never its text."""
+    otlp_traces_endpoint: str | None = None
+    """The OpenTelemetry collector that gets a span for each request. It needs the extra `otel`."""
 
     standby: bool = True
     """Keep a warm group of workers to take over after a fault."""
@@ -433,6 +476,10 @@ class Settings(BaseModel):
     def names(self) -> list[str]:
         """Those that requests may use for the model."""
         return self.served_model_name or [self.model]
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.tenant_keys)
 
     @property
     def logs_each_request(self) -> bool:
@@ -488,6 +535,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         given.setdefault("attention_backend", backend)
     if key := key_from_environment():
         given.setdefault("api_key", key)
+    if tenant_keys := os.environ.get("STILLUP_TENANT_KEYS"):
+        given.setdefault("tenant_keys", tenant_keys)
     if idle := [name for name in given if name in vllm_flags.WITHOUT_EFFECT]:
         message = f"These settings have no effect in Stillup: {', '.join(idle)}."
         logging.getLogger("stillup").warning(message)
@@ -540,4 +589,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if name == "hf_token":
         return "hf_token must be text without spaces or unusual characters."
     reason = problem["msg"].removeprefix("Value error, ")
+    if name == "tenant_keys":
+        return f"tenant_keys can't be read: {reason}."
     return f"{name} can't be {problem['input']!r}: {reason}."

@@ -12,9 +12,9 @@ WITHOUT_EFFECT = {
     "disable_uvicorn_access_log": False,
     "distributed_executor_backend": True,
     "enable_flashinfer_autotune": False,
-    "enable_log_requests": False,
     "enable_prompt_tokens_details": False,
     "enable_reasoning": False,
+    "enable_server_load_tracking": False,
     "enable_tokenizer_info_endpoint": False,
     "fully_sharded_loras": False,
     "guided_decoding_backend": True,
@@ -39,7 +39,6 @@ _REFUSED = {
     "spec": "Put it in --speculative-config",
     "ngram": "Put it in --speculative-config",
     "rope": "Put it in --hf-overrides, under rope_scaling or rope_theta",
-    "ssl": "Stillup has no TLS. Put a reverse proxy in front of it",
     "data": "Give --data-parallel-size alone: Ray places the engines",
     "offload": "Stillup keeps all weights on the device. Use more GPUs, or quantize",
 }
@@ -51,6 +50,7 @@ _ALTERNATIVES = {
     "config": "In a Serve config, write the file's settings under args",
     "allowed_local_media_path": "No request can read the server's files. Send data: URLs",
     "device_ids": "Set CUDA_VISIBLE_DEVICES",
+    "enable_ssl_refresh": "Restart the server to load a new certificate",
     "num_replicas": "Set data_parallel_size, or put it under deployments in a Serve config",
     "lora_dtype": "Adapters take the model's dtype",
     "lora_target_modules": "An adapter changes all the modules that it has tensors for",
@@ -86,7 +86,7 @@ _OTHER_FLAGS = """
     enable_mfu_metrics enable_mixed_moe_lora_format enable_mm_embeds enable_moe_shared_loras
     enable_multimodal_encoder_data_parallel enable_offline_docs enable_per_request_metrics
     enable_prompt_adapter enable_prompt_embeds enable_request_id_headers
-    enable_return_routed_experts enable_server_load_tracking enable_sleep_mode enable_ssl_refresh
+    enable_return_routed_experts enable_sleep_mode enable_ssl_refresh
     enable_tower_connector_lora engine_use_ray eplb_config exclude_tools_when_tool_choice_none
     expert_placement_strategy fail_on_environ_validation fingerprint_mode fingerprint_value
     gdn_prefill_backend grpc guided_decoding_disable_additional_properties
@@ -107,17 +107,16 @@ _OTHER_FLAGS = """
     mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_tensor_ipc
     model_class_overrides model_impl model_loader_extra_config moe_backend nnodes node_rank
     num_lookahead_slots numa_bind numa_bind_cpus numa_bind_nodes offload_backend offload_group_size
-    offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint
+    offload_num_in_group offload_params offload_prefetch_step
     override_attention_dtype override_neuron_config override_pooler_config performance_mode
     pooler_config preemption_mode prefill_context_parallel_size prefill_schedule_interval
     prefix_match_unit profiler_config prompt_adapters pt_load_map_location quantization_config
     quantization_param_path ray_workers_use_nsight reasoning_config reasoning_parser_plugin
     renderer_num_workers response_role return_tokens_as_token_ids
     safetensors_prefetch_block_size safetensors_prefetch_num_threads scheduler_cls
-    scheduler_delay_factor scheduler_reserve_full_isl scheduling_policy
+    scheduler_delay_factor scheduler_reserve_full_isl
     show_hidden_metrics_for_version shutdown_timeout skip_mm_profiling skip_tokenizer_init
-    spec_method spec_model spec_tokens ssl_ca_certs
-    ssl_cert_reqs ssl_certfile ssl_ciphers ssl_keyfile stream_interval structured_outputs_config
+    spec_method spec_model spec_tokens stream_interval structured_outputs_config
     task tokenizer_pool_extra_config tokenizer_pool_size tokenizer_pool_type tokenizer_revision
     tokens_only tool_parser_plugin tool_server trust_request_chat_template ubatch_size uds
     use_fp64_gumbel video_pruning_rate watermark weight_transfer_config worker_cls

@@ -33,6 +33,8 @@ from serve_app.front_door.listener import Listener
 from serve_app.monitor import Monitor
 from serve_app.ray_cluster import GC_THRESHOLD
 from serve_app.replica_start import configure_replica_logging, model_file_reader
+from serve_app.telemetry.http_counts import CountResponses
+from serve_app.telemetry.request_log import RequestLog
 from serve_app.text.model_text import Text
 
 
@@ -42,6 +44,8 @@ class Ingress:
     ) -> None:
         configure_replica_logging("Ingress")
         self._settings = settings = _with_local_key(engines[0][0])
+        follows_requests = settings.enable_log_requests or settings.otlp_traces_endpoint
+        self._request_log = RequestLog(settings) if follows_requests else None
         reader = model_file_reader(any(model.trust_remote_code for model, _ in engines))
 
         def needs_handle(model: Settings) -> bool:
@@ -58,16 +62,17 @@ class Ingress:
             return asyncio.get_running_loop().run_in_executor(reader, Text, model)
 
         fleet = Fleet(models, read_text, pace, serve.get_replica_context().rank.rank)
-        self._fleet, self._service = fleet, Dispatcher(fleet)
+        self._fleet, self._service = fleet, Dispatcher(fleet, self._request_log)
         self._encodings = Encodings(fleet.encoder)
         self._routes = build_routes(
             settings, self._service, Monitor(fleet), shared_store(), self._encodings
         )
+        self._routes.add_middleware(CountResponses, counts=fleet.totals().responses)
         self._listener: Listener | None = None
         if socket_source:
             self._listener = Listener(self._routes, fleet, socket_source, settings)
         await fleet.start()
-        log.info(f"Requests need {'an' if settings.api_key else 'no'} API key.")
+        log.info(f"Requests need {'an' if settings.needs_key else 'no'} API key.")
         gc.freeze()  # a full collection of transformers' objects would stall every stream
         gc.set_threshold(GC_THRESHOLD)
 
@@ -135,16 +140,19 @@ class Ingress:
         return self._fleet.has_served
 
     async def needs_key(self) -> bool:
-        return bool(self._settings.api_key)
+        return self._settings.needs_key
 
     async def __del__(self) -> None:
         if hasattr(self, "_listener"):
             if self._listener:
                 await self._listener.stop()
             await self._fleet.stop()
+            if self._request_log:
+                await asyncio.to_thread(self._request_log.close)
 
 
 def _with_local_key(settings: Settings) -> Settings:
     """A Serve config is read on any node, whose environment may not be the head's."""
-    keys = settings.api_key or parse_settings({"model": settings.model}).api_key
-    return settings.model_copy(update={"api_key": keys})
+    local, names = parse_settings({"model": settings.model}), ("api_key", "tenant_keys")
+    keys = {name: getattr(settings, name) or getattr(local, name) for name in names}
+    return settings.model_copy(update=keys)

@@ -5,8 +5,10 @@ counts for a scrape, so no fault resets a counter but the loss of that replica.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
@@ -32,6 +34,13 @@ class ChoiceSeconds(NamedTuple):
     decoding: float
 
 
+class HttpOutcome(NamedTuple):
+    route: str
+    method: str
+    status: int
+    tenant: str
+
+
 @dataclass(slots=True)
 class Totals:
     """One ingress's, over all engines."""
@@ -39,6 +48,7 @@ class Totals:
     prompt: int = 0
     generated: int = 0
     preemptions: int = 0
+    responses: defaultdict[HttpOutcome, int] = field(default_factory=partial(defaultdict, int))
 
 
 class _Labelled:
@@ -71,7 +81,7 @@ class RequestMetrics(_Labelled):
 
     def __init__(self, model: str, replica: str, totals: Totals) -> None:
         super().__init__(model, replica)
-        self._totals = totals
+        self.replica, self._totals = replica, totals
         self._prompt = self._counter("vllm:prompt_tokens", "Prompt tokens, cached ones too.")
         self._generated = self._counter("vllm:generation_tokens", "Tokens generated.")
         self._queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
@@ -107,6 +117,15 @@ class RequestMetrics(_Labelled):
         self._step_tokens = self._histogram(
             "vllm:iteration_tokens_total", "Tokens computed in each step.", _STEP_TOKENS
         )
+        self._by_tenant = [
+            self._family(Counter, f"stillup:tenant_{name}", text, "tenant")
+            for name, text in (
+                ("requests", "A tenant's requests that have ended, in any way."),
+                ("prompt_tokens", "Their prompt tokens, cached ones too."),
+                ("prompt_tokens_cached", "Their prompt tokens that were not computed."),
+                ("generation_tokens", "The tokens of their answers."),
+            )
+        ]
 
     def opened(self, prompt_tokens: int, prompt_report: PromptReport, seconds: float) -> None:
         self._totals.prompt += prompt_tokens
@@ -143,6 +162,10 @@ class RequestMetrics(_Labelled):
         self._decode.observe(seconds.decoding)
         if tokens > 1:
             self._per_token.observe(seconds.decoding / (tokens - 1))
+
+    def tenant_used(self, tenant: str, prompt: int, cached: int, generated: int) -> None:
+        for counter, amount in zip(self._by_tenant, (1, prompt, cached, generated), strict=True):
+            counter.labels(*self._labels, tenant).inc(amount)
 
     def request_finished(self, n: int, longest_answer: int) -> None:
         self._choices.observe(n)
@@ -233,6 +256,18 @@ def fleet_metrics(
     for role in roles:
         lost.add_metric([role], losses.get(role, 0))
     return [healthy, available, lost]
+
+
+def http_metrics(by_ingress: Mapping[str, Totals]) -> list[Metric]:
+    """As in vLLM, `status` is a class such as 4xx. A dead ingress's series simply end."""
+    labels = ["ingress", "handler", "method", "status", "code", "tenant"]
+    family = CounterMetricFamily("http_requests", "HTTP responses.", labels=labels)
+    for ingress, totals in by_ingress.items():
+        for (route, method, code, tenant), count in totals.responses.items():
+            family.add_metric(
+                [ingress, route, method, f"{code // 100}xx", str(code), tenant], count
+            )
+    return [family]
 
 
 def _added(collections: Iterable[Iterable[Metric]]) -> list[Metric]:

@@ -13,7 +13,7 @@ from serve_app.fleet.engine_link import EngineLink
 from serve_app.fleet.fleet import Fleet, Served
 from serve_app.fleet.peers import Peer
 from serve_app.fleet.reports import AdapterEntry, EncoderReport, EngineReport, Entry
-from serve_app.metrics import Scrape, Totals, engine_gauges, fleet_metrics
+from serve_app.metrics import Scrape, Totals, engine_gauges, fleet_metrics, http_metrics
 
 Json = dict[str, Any]
 
@@ -35,6 +35,12 @@ class Monitor:
         if self._fleet.is_draining:
             return "draining"
         return max(map(_state_of, self._fleet.served), key=_BEST_FIRST.index)
+
+    @property
+    def open_requests(self) -> int:
+        """Running or waiting, on any ingress. No engine is asked, so it is cheap to poll."""
+        unplaced = sum(model.unplaced for model in self._fleet.models.values())
+        return unplaced + sum(link.open_requests for link in self._fleet.links)
 
     def cards(self) -> list[Json]:
         models = self._fleet.served
@@ -107,7 +113,9 @@ class Monitor:
 
     async def scrape(self) -> Scrape:
         fleet, links = self._fleet, self._fleet.links
-        loads, counted = await asyncio.gather(_loads(links), self._ask_ingresses("counters"))
+        loads, counted, totals = await asyncio.gather(
+            _loads(links), self._ask_ingresses("counters"), self._ask_ingresses("totals")
+        )
 
         async def counters(link: EngineLink) -> list[Metric]:
             """The engine adds them up, since it still has those of ingresses that have gone."""
@@ -129,7 +137,7 @@ class Monitor:
         serving |= {encoder.names[0]: len(encoder.replicas) for encoder in fleet.encoders.values()}
         wanted = {m.names[0] for m in fleet.served if m.unavailable_reason()}
         families.append(fleet_metrics(serving, wanted, fleet.history.losses))
-        return Scrape(families)
+        return Scrape([*families, http_metrics(totals)])
 
     def _encoder_replicas(self) -> list[Peer]:
         return [peer for encoder in self._fleet.encoders.values() for peer in encoder.replicas]

@@ -53,7 +53,7 @@ class RefuseWhileLoading:
             await loading_response()(scope, receive, send)
             return
         self._started = True
-        if scope["method"] == "GET" and scope["path"].endswith("/health"):
+        if scope["method"] == "GET" and scope["path"].endswith(("/health", "/ping")):
             await self._health(scope, receive, send)
         else:
             await self._app(scope, receive, send)

@@ -18,8 +18,9 @@ _QUIET_SECONDS = 5.0  # for which tokens may come that give the client nothing t
 class Reply(ABC):
     """Nothing runs until one of `whole` and `chunks` does, and cancelling that stops the work."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, reply_id: str) -> None:
         self._generation = prepared.generation
+        self._generation.reply_id = reply_id
         self.unenforced = prepared.unenforced
 
     async def whole(self) -> Json:

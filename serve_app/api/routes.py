@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from importlib import resources
+from importlib import metadata, resources
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -18,7 +18,7 @@ from serve_app.api.adapter_routes import add_adapter_routes
 from serve_app.api.body_reader import BodyReader
 from serve_app.api.embeddings.replies import Encodings
 from serve_app.api.embeddings.routes import add_embeddings_routes
-from serve_app.api.gate import Gate
+from serve_app.api.gate import Gate, caller_of
 from serve_app.api.http_output import (
     UNENFORCED_HEADER,
     error_response,
@@ -63,13 +63,13 @@ def build_routes(
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         async with bodies.read(request, partial(validated, CompletionBody)) as body:
-            reply = CompletionReply(await service.complete(body), body)
+            reply = CompletionReply(await service.complete(body, caller_of(request)), body)
         return await respond(reply, body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         async with bodies.read(request, partial(validated, ChatBody)) as body:
-            reply = ChatReply(await service.chat(body), body)
+            reply = ChatReply(await service.chat(body, caller_of(request)), body)
         return await respond(reply, body.stream)
 
     add_messages_routes(app, service, bodies)
@@ -108,10 +108,19 @@ def build_routes(
         return json_response(monitor.card(name))
 
     @app.get("/health")
+    @app.api_route("/ping", methods=["GET", "POST"])  # SageMaker's name for it
     async def health() -> Response:
         if reason := monitor.unavailable_reason():
             raise RequestError(reason, 503)
         return json_response({"state": monitor.state})
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": monitor.open_requests})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": metadata.version("stillup")})
 
     @app.get("/status")
     async def status() -> Response:

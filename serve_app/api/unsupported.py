@@ -35,8 +35,8 @@ REFUSED = {
 # These can't change an answer here, so they are ignored like any unknown field.
 WITHOUT_EFFECT = frozenset(
     {
-        # They label, bill, schedule, cache or speed up a request.
-        *("metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_options"),
+        # They label, bill, cache or speed up a request.
+        *("metadata", "prediction", "prompt_cache_key", "prompt_cache_options"),
         *("prompt_cache_retention", "safety_identifier", "service_tier", "session_id", "store"),
         *("stream_interval", "user"),
         # They tune beam search or routes that Stillup refuses or lacks.

@@ -19,6 +19,7 @@ from execution.startup.assignment import plan_ranks
 from kv.layout import requests_at_once, reserved_state_blocks, tokens_held
 from modeling.checkpoint.files import read_model_spec
 from serve_app.cli.what_fits import estimate_capacity, naming_what_fits
+from serve_app.front_door import tls
 from serve_app.ray_cluster import SERVE_TUNING
 from serve_app.text.model_text import Text
 
@@ -47,6 +48,7 @@ GPUS: dict[str, tuple[tuple[int, int], dict[float, float]]] = {
 }
 _SECRETS = {
     "api_key": "# The key is left out: start the head node with STILLUP_API_KEY.\n",
+    "tenant_keys": "# Tenants are left out: start the head node with STILLUP_TENANT_KEYS.\n",
     "hf_token": "# The hub token is left out: start every node with HF_TOKEN.\n",
 }
 _CONTEXT_BYTES = 512 * 2**20  # the KV manager's CUDA context, which is there before anything else
@@ -154,11 +156,11 @@ def _print_backends(rank: RankSetup, kind: AttentionDescription) -> None:
 
 def serve_config(settings: Settings, host: str, port: int) -> str:
     args: dict[str, Any] = settings.model_dump(
-        mode="json", exclude_unset=True, exclude=set(_SECRETS)
+        mode="json", exclude_unset=True, exclude={*_SECRETS, *tls.OPTIONS}
     )
     application = {"name": "stillup", "import_path": "serve_app:build_app", "args": args}
     config = {
-        "http_options": {"host": host, "port": port},
+        "http_options": {"host": host, "port": port} | tls.serve_options(settings),
         "controller_options": {"runtime_env": {"env_vars": SERVE_TUNING}},
         "applications": [application],
     }

@@ -13,6 +13,7 @@ from typing import Any
 from contracts.errors import StartupError
 from contracts.settings import Settings
 from serve_app.deployment_names import INGRESS
+from serve_app.front_door import tls
 from serve_app.front_door.shared_socket import BACKLOG, share
 from serve_app.launch import (
     actor_count,
@@ -32,8 +33,11 @@ log = logging.getLogger("stillup")
 def serve_until_stopped(
     models: list[Settings], host: str, port: int, ray_address: str | None
 ) -> None:
-    socket_source = None
-    if not ray_address:
+    socket_source, http_options = None, {"host": host, "port": port}
+    if ray_address:
+        http_options |= tls.serve_options(models[0])
+    else:
+        tls.check_files(models[0])
         _listen(host, port).close()
         check_and_download(models)
         socket_source = share(_listen(host, port))
@@ -49,12 +53,12 @@ def serve_until_stopped(
         if not ray_address:
             check_gpus_for_encoders(models)
         application = f"stillup-{port}"
-        _start_serve(application, host, port, shared=bool(ray_address))
+        _start_serve(application, http_options, shared=bool(ray_address))
         try:
             with _until_signalled(application):
                 deploy(models, application, socket_source)
                 key_variable = _key_variable(first, application, shared=bool(ray_address))
-                log.info(greeting(name, host, port, key_variable))
+                log.info(greeting(name, host, port, key_variable, bool(first.ssl_certfile)))
                 threading.Event().wait()
             log.info("Stopping once the open requests finish. Signal again to stop now.")
             serve.get_app_handle(application).broadcast("drain").results(return_exceptions=True)
@@ -75,7 +79,7 @@ def ingress_count(models: list[Settings], cores: int) -> int:
     return max(1, min(cores // _CORES_FOR_AN_INGRESS, 2 + 2 * engines))
 
 
-def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
+def _start_serve(application: str, http_options: dict[str, Any], shared: bool) -> None:
     from ray import serve
     from ray.serve.context import _get_global_client
 
@@ -84,17 +88,24 @@ def _start_serve(application: str, host: str, port: int, shared: bool) -> None:
     silent = None if shared else {"log_level": "CRITICAL"}
     options = {"runtime_env": {"env_vars": SERVE_ON_SHARED_CLUSTER}} if shared else None
     try:
-        address = {"host": host, "port": port}
         proxy = "HeadOnly" if shared else "Disabled"
-        serve.start(proxy, address, logging_config=silent, controller_options=options)
+        serve.start(proxy, http_options, logging_config=silent, controller_options=options)
     except Exception as error:
         raise StartupError(f"Ray Serve didn't start: {error}") from None
     client: Any = _get_global_client()
-    if (http := client.http_config).host != host or http.port != port:
+    http = client.http_config
+    if (http.host, http.port) != (http_options["host"], http_options["port"]):
         raise StartupError(
             f"Ray Serve already listens on {http.host}:{http.port} in this cluster. "
             "Give that --host and --port, or run `serve shutdown` first."
         )
+    for name in tls.SERVE_OPTIONS:
+        # Serve keeps the options that it started with, and would go on in plain HTTP.
+        if getattr(http, name) != http_options.get(name):
+            raise StartupError(
+                f"Ray Serve already runs in this cluster with {name} {getattr(http, name)}. "
+                "Give the same, or run `serve shutdown` first."
+            )
     if application in serve.status().applications:
         raise StartupError(
             f"This cluster already serves {application}. Stop that, or run `serve shutdown`."
@@ -127,10 +138,12 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def greeting(name: str, host: str, port: int, key_variable: str | None) -> str:
+def greeting(
+    name: str, host: str, port: int, key_variable: str | None, uses_tls: bool = False
+) -> str:
     """What to try first. The shell fills in the key, so that no log holds it."""
     shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-    url = f"http://{shown}:{port}"
+    url = f"{'https' if uses_tls else 'http'}://{shown}:{port}"
     body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
     headers, advice = "-H 'Content-Type: application/json'", "try"
     if key_variable:
@@ -150,7 +163,9 @@ def _key_variable(settings: Settings, application: str, shared: bool) -> str | N
     if os.environ.get("VLLM_API_KEY") in keys:
         return "VLLM_API_KEY"
     # On a cluster, the key may be in the head node's environment alone.
-    if keys or (shared and serve.get_app_handle(application).needs_key.remote().result()):
+    if settings.needs_key or (
+        shared and serve.get_app_handle(application).needs_key.remote().result()
+    ):
         return "STILLUP_API_KEY"
     return None
 

@@ -78,7 +78,7 @@ class EngineLink:
     @property
     def open_requests(self) -> int:
         """Those of every ingress."""
-        return len(self.scheduler.ids) + self.scheduler.open_elsewhere
+        return len(self.scheduler.ids) + self.scheduler.open_elsewhere.total()
 
     @property
     def condition(self) -> Condition:

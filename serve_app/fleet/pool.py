@@ -6,9 +6,10 @@ import itertools
 import random
 import time
 from array import array
+from collections import Counter
 
 from contracts.errors import RequestError
-from contracts.requests import Submission
+from contracts.requests import DEFAULT_TENANT, Submission
 from serve_app.fleet.engine_link import EngineLink, Home
 from serve_app.fleet.handover import Condition, Fate, destinations, fate
 from serve_app.fleet.reports import EngineReport
@@ -52,7 +53,7 @@ class EnginePool:
     async def read_text(self) -> Text:
         return await asyncio.shield(self.text)  # A request that is cancelled mustn't cancel it.
 
-    def admit(self, prompts: list[array], count: int) -> None:
+    def admit(self, prompts: list[array], count: int, tenant: str = DEFAULT_TENANT) -> None:
         """Refuse `count` new requests for these prompts, or let them in."""
         links = self._usable()
         if self.refusal:
@@ -62,7 +63,8 @@ class EnginePool:
         if error := self._shortage(max(map(len, prompts))):
             raise error
         room = (self.settings.max_num_seqs + self.settings.max_queued_requests) * max(1, len(links))
-        if len(self._unplaced) + sum(link.open_requests for link in links) + count > room:
+        is_full = len(self._unplaced) + sum(link.open_requests for link in links) + count > room
+        if is_full and not self._is_within_share(tenant, count, room):
             raise RequestError("The queue is full. Try again shortly.", 429, code="queue_full")
         banned = self._home.banned
         if banned and any(banned.get(self._fingerprint(p), 0) > time.time() for p in prompts):
@@ -152,6 +154,17 @@ class EnginePool:
             f"{tokens}, and needs more. Shorten it, or try again once the GPUs are back."
         )
         return RequestError(message, 503, code="context_shrunk")
+
+    def _is_within_share(self, tenant: str, count: int, room: int) -> bool:
+        """The room is divided evenly among the tenants that have requests open.
+
+        Nobody is thrown out to make way, so the queue is over its limit until the others drain.
+        """
+        held = Counter(stream.submission.tenant for stream in self._unplaced)
+        held[tenant] += count
+        for link in self._usable():
+            held += link.scheduler.open_here + link.scheduler.open_elsewhere
+        return held[tenant] * len(held) <= room
 
     def _conditions_for(self, stream: Stream) -> dict[EngineLink, Condition]:
         """Of the engines that it fits. Those on unlike GPUs may have unlike contexts."""

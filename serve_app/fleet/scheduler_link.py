@@ -47,7 +47,9 @@ class SchedulerLink:
         self._prefixes = prefixes
         self._event_interval = event_interval
         self._events = events
-        self.open_elsewhere = 0  # other ingresses' requests
+        # Open requests by tenant: this ingress's, and those of the others.
+        self.open_here: Counter[str] = Counter()
+        self.open_elsewhere: Counter[str] = Counter()
         # A stream gets a new id whenever it comes here, so no token of an earlier stay is taken
         # for one of this. The random start keeps the ids apart from other ingresses'.
         self._new_ids = itertools.count(secrets.randbits(62))
@@ -72,7 +74,9 @@ class SchedulerLink:
     def open(self, stream: Stream, routing_keys: array | None) -> None:
         request_id = self.ids[stream] = next(self._new_ids)
         self._open[request_id] = self._unsent[request_id] = stream
+        self.open_here[stream.submission.tenant] += 1
         stream.metrics = self._metrics
+        stream.engines.append(self._metrics.replica)
         if routing_keys:
             self._prefixes.add(routing_keys)
             self._unsent_prefixes.append(routing_keys)
@@ -80,10 +84,9 @@ class SchedulerLink:
 
     def close(self, stream: Stream) -> None:
         """Stop a request's work here, if it has any left."""
-        request_id = self.ids.pop(stream, None)
-        if request_id is None:
+        if stream not in self.ids:
             return
-        del self._open[request_id]
+        request_id = self._forget(stream)
         if not self._unsent.pop(request_id, None):
             self._cancelled.append(request_id)
             self._changed.set()
@@ -94,7 +97,7 @@ class SchedulerLink:
             return
         for task in self._loops:
             abandon(task)
-        self._loops, self._errors, self.open_elsewhere = [], {}, 0
+        self._loops, self._errors, self.open_elsewhere = [], {}, Counter()
         self._scheduler, self._unsent, self._cancelled = scheduler, dict(self._open), []
         self._prefixes.clear()
         if scheduler is not None:
@@ -103,6 +106,13 @@ class SchedulerLink:
             self._changed.set()
             loops = self._submit(scheduler), self._collect(scheduler)
             self._loops = [start_watched(loop, self._events.crash) for loop in loops]
+
+    def _forget(self, stream: Stream) -> int:
+        """Returns the id that it had here."""
+        request_id = self.ids.pop(stream)
+        del self._open[request_id]
+        self.open_here[stream.submission.tenant] -= 1
+        return request_id
 
     async def _submit(self, scheduler: Any) -> None:
         for batch in itertools.count(1):
@@ -200,5 +210,5 @@ class SchedulerLink:
                 self.outgrown.append(stream)
             stream.receive(progress, now, interval)
             if stream.finish:
-                del self._open[progress.id], self.ids[stream]
+                self._forget(stream)
         metrics.generated(tokens)

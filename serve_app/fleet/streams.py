@@ -22,6 +22,7 @@ class Stream:
         self.prompt_report = PromptReport(0, 0.0, [])
         self.opened_at = self.first_at = self.last_at = 0.0
         self.metrics: RequestMetrics | None = None  # those of the engine that it was last given to
+        self.engines: list[str] = []  # the replicas that it has been given to
         self._wake = wake
         self._incremental = incremental
         self._woken_at = 0.0

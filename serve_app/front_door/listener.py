@@ -11,6 +11,7 @@ from actors.base import log
 from actors.supervision.waiting import start_watched
 from contracts.settings import Settings
 from serve_app.fleet.fleet import Fleet
+from serve_app.front_door import tls
 from serve_app.front_door.shared_socket import BACKLOG, fetch
 from serve_app.proxy import loading_response
 
@@ -33,6 +34,7 @@ class Listener:
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            **tls.uvicorn_options(settings),
         )
         self._server = uvicorn.Server(config)
         self._serving = start_watched(self._server.serve([fetch(socket_source)]), fleet.on_crash)

@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
+from importlib import metadata
 
 import httpx
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from serve_app.cli.commands import main
 from tests.support import models
-from tests.support.server import ROOT, Server
+from tests.support.server import ROOT, Server, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -22,20 +24,23 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def server(tiny):
     flags = ["--root-path", "/llm", "--allowed-origins", '["https://app.example"]']
     flags += ["--served-model-name", MARKUP, "--uvicorn-log-level", "info"]
-    with Server(tiny, *flags, env={"VLLM_API_KEY": KEY}) as server:
+    flags += ["--enable-log-requests", "--scheduling-policy", "priority"]
+    env = {"VLLM_API_KEY": KEY, "STILLUP_TENANT_KEYS": '{"search": "its-own-key"}'}
+    with Server(tiny, *flags, env=env) as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server
 
 
 @pytest.mark.parametrize("prefix", ["", "/llm"])
 @pytest.mark.parametrize("header", ["", "Bearer wrong", f"Basic {KEY}", f"Bearer {KEY}x"])
-def test_only_three_routes_need_no_key(server, prefix, header):
+def test_only_the_page_and_the_probes_need_no_key(server, prefix, header):
     def status(method, path):
         response = server.http.request(method, prefix + path, headers={"Authorization": header})
         assert response.status_code == 200 or response.json()["error"]["code"] == "invalid_api_key"
         return response.status_code
 
     assert {status("GET", path) for path in ("/", "/health", "/metrics")} == {200}
+    assert status("GET", "/load") == status("GET", "/ping") == status("POST", "/ping") == 200
     assert {status("GET", path) for path in ("/status", "/v1/models", "/health/x", "/x")} == {401}
     assert {status("POST", path) for path in ("/v1/completions", "/tokenize")} == {401}
 
@@ -83,6 +88,38 @@ def test_metrics_count_what_happened(server):
     idle = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
     assert all(after[f"vllm:{name}"] == [0] for name in (*idle, "num_preemptions_total"))
     assert after["vllm:cache_config_info"] == [1]
+
+
+def test_a_tenants_request_can_be_followed(server):
+    def ask(key, **fields):
+        body = {"prompt": models.random_tokens(40, 9), "max_tokens": 3, "ignore_eos": True} | fields
+        return server.http.post(
+            "/llm/v1/completions", json=body, headers={"Authorization": f"Bearer {key}"}
+        )
+
+    replies = [ask(key, priority=-1).json() for key in (KEY, "its-own-key", "its-own-key")]
+    cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+    assert cached == [0, 0, 32] and ask("its-own-key", n=0).status_code == 400
+    [line] = wait_for(lambda: re.findall(f".*{replies[2]['id']}.*", server.log))
+    [engine] = server.status()["engines"]
+    assert 'tenant="search"' in line and f'engines="{engine["replica"]}"' in line
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    counted = {
+        (sample.name, sample.labels.get("handler"), sample.labels.get("code")): sample.value
+        for family in families
+        for sample in family.samples
+        if sample.labels.get("tenant") == "search"
+    }
+    assert counted == {
+        ("http_requests_total", "/v1/completions", "200"): 2,
+        ("http_requests_total", "/v1/completions", "400"): 1,
+        ("stillup:tenant_requests_total", None, None): 2,
+        ("stillup:tenant_prompt_tokens_total", None, None): 80,
+        ("stillup:tenant_prompt_tokens_cached_total", None, None): 32,
+        ("stillup:tenant_generation_tokens_total", None, None): 6,
+    }
+    assert server.http.get("/load").json() == {"server_load": 0}
+    assert server.http.get("/version").json() == {"version": metadata.version("stillup")}
 
 
 def test_the_alerts_name_real_metrics(server):

@@ -11,6 +11,7 @@ from ray.serve._private.common import DeploymentID, ReplicaID
 
 from contracts.cache_kinds import Capacity
 from contracts.monitoring import Process
+from contracts.requests import DEFAULT_TENANT
 from contracts.settings import Settings
 from serve_app.deployment_names import ENGINE, INGRESS
 from serve_app.engine import EngineReporter
@@ -124,7 +125,7 @@ class LocalIngress:
     async def ask(self, count=20, prompt=(1, 2), model=None, pool=None, **fields):
         pool = pool or await self.fleet.pool(model)
         prompt = prompt if isinstance(prompt, array) else array("i", prompt)
-        pool.admit([prompt], 1)
+        pool.admit([prompt], 1, fields.get("tenant", DEFAULT_TENANT))
         request = replace(submission(0, 0), prompt=prompt, max_length=len(prompt) + count, **fields)
         stream = Stream(request, asyncio.Event(), incremental=False)
         pool.open(stream)

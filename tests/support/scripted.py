@@ -6,6 +6,7 @@ import json
 import random
 import socket
 import threading
+import time
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,14 @@ from serve_app.text.model_text import Text
 from tests.support.server import Api
 
 SILENCE = object()  # in a script: the wake-up that a stream gets when no token has come for long
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+ASKING = {  # each way to ask for an answer: a path and a body
+    "chat": ("/v1/chat/completions", _CHAT),
+    "completions": ("/v1/completions", {"prompt": "Hello", "stream": True}),
+    "messages": ("/v1/messages", _CHAT | {"model": "tiny"}),
+    "responses": ("/v1/responses", {"input": "Hello"}),
+    "background": ("/v1/responses", {"input": "Hello", "background": True, "stream": True}),
+}
 
 
 def call(name, **arguments):
@@ -55,12 +64,12 @@ class ScriptedEngine:
     async def read_text(self):
         return self._text
 
-    def admit(self, prompts, count):
+    def admit(self, prompts, count, tenant):
         if self.refusal:
             raise self.refusal
 
     def open(self, stream):
-        stream.metrics = self.metrics
+        stream.metrics, stream.opened_at = self.metrics, time.monotonic()
         self.submissions.append(stream.submission)
         script = self.scripts.popleft() if self.scripts else ["Hello."]
         self.playing[stream] = asyncio.create_task(self._play(stream, script))
@@ -98,7 +107,8 @@ class ScriptedEngine:
             finish = "length"
         score = None if submission.sampling.logprobs is None else Score(-0.5, [token], [-0.5])
         report = None if position else PromptReport(self.cached_tokens, 0.0, [])
-        stream.receive(Progress(submission.id, position, token, finish, score, report), 0.0, 0.0)
+        progress = Progress(submission.id, position, token, finish, score, report)
+        stream.receive(progress, time.monotonic(), 0.0)
         return finish is not None
 
 
@@ -129,10 +139,10 @@ def scripted_engine(model, context=4096, **settings):
 
 
 @contextmanager
-def scripted_server(model, context=4096, encoders=None, **settings):
+def scripted_server(model, context=4096, encoders=None, request_log=None, **settings):
     engine = scripted_engine(model, context, **settings)
     settings, text = engine.settings, engine._text
-    service = Dispatcher(engine)
+    service = Dispatcher(engine, request_log)
     store = ResponseStore(partial(background.generate, service))
     app = build_routes(settings, service, None, store, Encodings(encoders))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))

@@ -26,8 +26,8 @@ _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_to
 
 class MessagesReply(Reply):
     def __init__(self, prepared: Prepared) -> None:
-        super().__init__(prepared)
         self._message: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message"}
+        super().__init__(prepared, self._message["id"])
         self._message |= {"role": "assistant", "model": prepared.model}
         self._blocks, self._has_started = Blocks(), False
 

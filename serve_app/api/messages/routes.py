@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request, Response
 
 from serve_app.api.body_reader import BodyReader
+from serve_app.api.gate import caller_of
 from serve_app.api.http_output import json_response, respond
 from serve_app.api.messages.bodies import neutral_request
 from serve_app.api.messages.replies import MessagesReply
@@ -13,7 +14,7 @@ def add_messages_routes(app: FastAPI, service: Dispatcher, bodies: BodyReader) -
     @app.post("/v1/messages")
     async def create_message(request: Request) -> Response:
         async with bodies.read(request, neutral_request) as chat:
-            reply = MessagesReply(await service.chat(chat))
+            reply = MessagesReply(await service.chat(chat, caller_of(request)))
         return await respond(reply, chat.stream)
 
     @app.post("/v1/messages/count_tokens")

@@ -10,13 +10,15 @@ from typing import Literal, Self
 
 from contracts.errors import RequestError
 from contracts.images import Image
-from contracts.requests import Adapter, Sampling, Score, Submission
+from contracts.requests import DEFAULT_TENANT, Adapter, Sampling, Score, Submission
 from contracts.settings import Settings
 from serve_app.api.neutral.events import CallDelta, Delta, Usage
 from serve_app.api.neutral.requests import MAX_CHOICES, GenerationRequest
 from serve_app.fleet.pool import EnginePool
 from serve_app.fleet.streams import Stream
 from serve_app.metrics import ChoiceSeconds
+from serve_app.telemetry.records import Caller, EndedRequest
+from serve_app.telemetry.request_log import RequestLog
 from serve_app.text.answers.reader import AnswerReader
 from serve_app.text.detokenizer import Detokenizer
 
@@ -43,16 +45,23 @@ class Generation:
         stop_tokens: frozenset[int],
         detokenizer: Callable[[array], Detokenizer],
         new_reader: Callable[[], AnswerReader] | None,
+        caller: Caller,
+        request_log: RequestLog | None,
         adapter: Adapter | None = None,
     ) -> None:
         if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices.", param="n")
         self._engine, self._request, self.prompts = engine, request, prompts
         self.adapter = adapter
+        self.caller, self._request_log = caller, request_log
+        self.reply_id = ""  # by which the client knows it, once a dialect has chosen one
         self._scores_prompts = request.scores_prompts
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
         salt = request.cache_salt.encode()
+        if caller.tenant != DEFAULT_TENANT:
+            # No text has this byte in UTF-8, so no `cache_salt` can pass for a tenant's name.
+            salt = b"\xfd%b\xfd%b" % (caller.tenant.encode(), salt)
         if not engine.settings.enable_prefix_caching:
             salt = secrets.token_bytes()  # for siblings and the host tier, which cache even so
         # With max_tokens 0 the prompt is computed, and the one token that follows is dropped.
@@ -75,6 +84,8 @@ class Generation:
                     has_siblings=request.n > 1,
                     sparse=engine.model.prefills_sparsely(len(prompt)),
                     adapter=adapter,
+                    priority=request.priority,
+                    tenant=caller.tenant,
                 )
                 stream = Stream(
                     submission, self._wake, incremental=request.stream or bool(request.stop)
@@ -102,7 +113,7 @@ class Generation:
     def __enter__(self) -> Self:
         first_choices = self._choices[:: self._request.n]
         prompts = [_identity(choice.stream.submission) for choice in first_choices]
-        self._engine.admit(prompts, len(self._choices))
+        self._engine.admit(prompts, len(self._choices), self.caller.tenant)
         for choice in self._choices:
             self._engine.open(choice.stream)
         return self
@@ -121,6 +132,10 @@ class Generation:
                 metrics.choice_ended(choice.ending or unfinished, choice.read, max_tokens, seconds)
         if self.done and metrics:
             metrics.request_finished(self._request.n, max(choice.read for choice in self._choices))
+        if metrics:
+            metrics.tenant_used(self.caller.tenant, *self.usage())
+        if self._request_log:
+            self._request_log.add(self._as_ended(unfinished))
 
     @property
     def done(self) -> bool:
@@ -181,6 +196,25 @@ class Generation:
             sum(map(len, self.prompts)),
             sum(choice.stream.prompt_report.cached_tokens for choice in first_choices),
             sum(choice.read for choice in self._choices),
+        )
+
+    def _as_ended(self, unfinished: str) -> EndedRequest:
+        streams, usage = [choice.stream for choice in self._choices], self.usage()
+        opened_at = streams[0].opened_at
+        first = min((s for s in streams if s.answer), key=lambda s: s.first_at, default=None)
+        return EndedRequest(
+            id=self.reply_id,
+            caller=self.caller,
+            model=self._request.model or self._engine.names[0],
+            priority=self._request.priority,
+            engines=list(dict.fromkeys(name for stream in streams for name in stream.engines)),
+            finish_reasons=[choice.ending or unfinished for choice in self._choices],
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            completion_tokens=usage.answer_tokens,
+            queue_seconds=first.prompt_report.queued_seconds if first else None,
+            first_token_seconds=max(0.0, first.first_at - opened_at) if first else None,
+            total_seconds=max(0.0, time.monotonic() - opened_at),
         )
 
     def _first_choice(self, index: int) -> Stream:

@@ -6,11 +6,13 @@ from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
 from serve_app.api.neutral.service import Prepared, Service
 from serve_app.fleet.fleet import Fleet
 from serve_app.fleet.pool import EnginePool
+from serve_app.telemetry.records import ANONYMOUS, Caller
+from serve_app.telemetry.request_log import RequestLog
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet = fleet
+    def __init__(self, fleet: Fleet, request_log: RequestLog | None = None) -> None:
+        self.fleet, self._request_log = fleet, request_log
         self._services: dict[tuple[EnginePool, int], Service] = {}  # by pool and context
 
     async def for_model(self, name: str | None) -> Service:
@@ -23,18 +25,18 @@ class Dispatcher:
         key = pool, pool.context
         if key not in self._services:
             self._services = {k: kept for k, kept in self._services.items() if not k[0].refusal}
-            self._services[key] = Service(pool, text)
+            self._services[key] = Service(pool, text, self._request_log)
         service = self._services[key]
         if name and pool.settings.enable_lora and name not in pool.names:
             adapter = await self.fleet.adapters.get(name, pool.settings, pool.model)
             return service.with_adapter(adapter)
         return service
 
-    async def complete(self, request: CompletionRequest) -> Prepared:
-        return await (await self.for_model(request.model)).complete(request)
+    async def complete(self, request: CompletionRequest, caller: Caller = ANONYMOUS) -> Prepared:
+        return await (await self.for_model(request.model)).complete(request, caller)
 
-    async def chat(self, request: ChatRequest) -> Prepared:
-        return await (await self.for_model(request.model)).chat(request)
+    async def chat(self, request: ChatRequest, caller: Caller = ANONYMOUS) -> Prepared:
+        return await (await self.for_model(request.model)).chat(request, caller)
 
     async def count_tokens(self, request: AgentRequest) -> int:
         return await (await self.for_model(request.model)).count_tokens(request)

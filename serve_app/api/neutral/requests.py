@@ -103,6 +103,7 @@ class GenerationRequest(Fields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: Annotated[str, Field(max_length=2**16)] = ""
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     stream: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()

@@ -14,7 +14,10 @@ from serve_app.api.neutral.prompt_images import PromptImages
 from serve_app.api.neutral.prompts import Prompts
 from serve_app.api.neutral.request_params import sampling_for
 from serve_app.api.neutral.requests import ChatRequest, CompletionRequest, ImagesRequest
+from serve_app.api.unsupported import unsupported
 from serve_app.fleet.pool import EnginePool
+from serve_app.telemetry.records import Caller
+from serve_app.telemetry.request_log import RequestLog
 from serve_app.text.answers.planner import AnswerPlan, AnswerPlanner
 from serve_app.text.conversation import Conversation
 from serve_app.text.detokenizer import Detokenizer
@@ -32,8 +35,9 @@ class Prepared(NamedTuple):
 
 
 class Service:
-    def __init__(self, engine: EnginePool, text: Text) -> None:
+    def __init__(self, engine: EnginePool, text: Text, request_log: RequestLog | None) -> None:
         self.engine, self.text, self._settings = engine, text, engine.settings
+        self._request_log = request_log
         self._answers = AnswerPlanner(text, self._settings)
         template = self._answers.template
         self.prompts = Prompts(text, template, engine.context, engine.model.vocab_size)
@@ -64,7 +68,7 @@ class Service:
         leave_out_unusable(request, self.text, self._images.are_taken)
         return len(await self.tokenize(request, request.add_special_tokens))
 
-    async def complete(self, request: CompletionRequest) -> Prepared:
+    async def complete(self, request: CompletionRequest, caller: Caller) -> Prepared:
         name, prompts, echoes = self.model_name(request.model), [], []
         images: list[Image] = []
         for given in request.prompt:
@@ -77,10 +81,10 @@ class Service:
             elif request.echo:
                 echoes.append(await self.prompts.decode(tokens.tolist(), "prompt"))
         plan = await self._answers.for_completion(request, prompts)
-        generation = await self._generation(request, prompts, images, plan)
+        generation = await self._generation(request, caller, prompts, images, plan)
         return Prepared(generation, name, self.text, plan.unenforced, echoes)
 
-    async def chat(self, request: ChatRequest) -> Prepared:
+    async def chat(self, request: ChatRequest, caller: Caller) -> Prepared:
         name = self.model_name(request.model)
         left_out = []
         if isinstance(request, AgentRequest):
@@ -88,16 +92,19 @@ class Service:
         rendered, images = await self._images.render(request, request.cache_salt)
         prompt = await self.prompts.tokens_for(rendered, request, "messages")
         plan = await self._answers.for_chat(request, rendered)
-        generation = await self._generation(request, [prompt], images, plan)
+        generation = await self._generation(request, caller, [prompt], images, plan)
         return Prepared(generation, name, self.text, plan.unenforced + left_out, [rendered])
 
     async def _generation(
         self,
         request: ChatRequest | CompletionRequest,
+        caller: Caller,
         prompts: list[array],
         images: list[Image],
         plan: AnswerPlan,
     ) -> Generation:
+        if request.priority and self._settings.scheduling_policy != "priority":
+            raise unsupported("priority", "Start the server with --scheduling-policy priority")
         text, vocab = self.text, self.engine.model.vocab_size
         sampling = replace(
             sampling_for(request, text.defaults, vocab, self._settings.max_logprobs),
@@ -131,5 +138,7 @@ class Service:
             stop_tokens,
             detokenizer,
             new_reader,
+            caller,
+            self._request_log,
             adapter=self.adapter,
         )

@@ -34,10 +34,10 @@ class _ChoicesReply(Reply):
     chunk_object: str
 
     def __init__(self, prepared: Prepared, body: GenerationBody) -> None:
-        super().__init__(prepared)
+        identifier = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        super().__init__(prepared, identifier)
         self._body = body
         self._names = TokenNames(prepared.text.guide, body.return_tokens_as_token_ids)
-        identifier = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._envelope = {"id": identifier, "created": int(time.time()), "model": prepared.model}
         self._envelope["object"] = self.chunk_object
         # Fields of the whole reply, or of a stream's first chunk.

@@ -17,17 +17,20 @@ from serve_app.api.sse import KEEP_ALIVE, named_events
 _SECONDS_BETWEEN_DELTAS = 0.1
 
 
-def job_for(request: AgentRequest, prepared: Prepared) -> Job:
+def job_for(request: AgentRequest, prepared: Prepared, response_id: str) -> Job:
     seed = secrets.randbits(63) if request.seed is None else request.seed
     settings, adapter = prepared.generation.settings, prepared.generation.adapter
     request = request.model_copy(update={"seed": seed, "stream": True})
     checkpoint = settings.model, settings.revision, adapter.digest if adapter else None
-    return Job(request, settings.recovery_timeout, checkpoint)
+    return Job(
+        request, response_id, prepared.generation.caller, settings.recovery_timeout, checkpoint
+    )
 
 
 async def generate(service: Dispatcher, job: Job) -> AsyncGenerator[Step, None]:
-    prepared = await service.chat(job.request)
-    if job.reads and job.checkpoint != job_for(job.request, prepared).checkpoint:
+    prepared = await service.chat(job.request, job.caller)
+    prepared.generation.reply_id = job.response_id
+    if job.reads and job.checkpoint != job_for(job.request, prepared, job.response_id).checkpoint:
         raise RequestError("The model was replaced while it wrote this response.", 500)
     earlier = await asyncio.to_thread(prepared.generation.replay, job.reads)
     thoughts = [delta.reasoning for delta in earlier]

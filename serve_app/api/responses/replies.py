@@ -19,7 +19,7 @@ class ResponsesReply(Reply):
         writer: ResponseWriter,
         save: Callable[[Json], Awaitable[None]] | None,
     ) -> None:
-        super().__init__(prepared)
+        super().__init__(prepared, writer.id)
         self._prepared, self._writer, self._save = prepared, writer, save
         self._thoughts: list[str] = []
 

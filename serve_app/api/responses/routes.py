@@ -12,7 +12,7 @@ from pydantic import Field
 from contracts.errors import RequestError
 from serve_app.api.body_reader import BodyReader
 from serve_app.api.fields import Fields, Json, checked
-from serve_app.api.gate import key_digest
+from serve_app.api.gate import caller_of, owner_of
 from serve_app.api.http_output import STREAM_HEADERS, json_response, respond, unenforced_header
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.neutral.service import Prepared
@@ -42,10 +42,10 @@ def add_responses_routes(
         async with bodies.read(request, parsed) as (body, fields):
             earlier = None
             if body.previous_response_id:
-                earlier = await store.earlier(key_digest(request), body.previous_response_id)
+                earlier = await store.earlier(owner_of(request), body.previous_response_id)
             try:
                 asked = await asyncio.to_thread(translated, body, fields, earlier)
-                return asked, await service.chat(asked.request)
+                return asked, await service.chat(asked.request, caller_of(request))
             except RequestError as error:
                 if own_name := _OWN_NAMES.get(error.param or ""):
                     error.message = error.message.replace(error.param or "", own_name, 1)
@@ -54,7 +54,7 @@ def add_responses_routes(
 
     @app.post("/v1/responses")
     async def create_response(request: Request) -> Response:
-        owner, (asked, prepared) = key_digest(request), await prepare(request)
+        owner, (asked, prepared) = owner_of(request), await prepare(request)
         writer = ResponseWriter(asked.response | {"model": prepared.model}, asked.callees)
 
         async def save(response: Json) -> None:
@@ -66,7 +66,8 @@ def add_responses_routes(
             reply = ResponsesReply(prepared, writer, save if asked.history else None)
             return await respond(reply, asked.request.stream)
 
-        response = await store.start(owner, writer, asked.history, job_for(asked.request, prepared))
+        job = job_for(asked.request, prepared, writer.id)
+        response = await store.start(owner, writer, asked.history, job)
         headers = unenforced_header(prepared.unenforced)
         if asked.request.stream:
             events = await follow(store, owner, writer.id, 0)
@@ -75,7 +76,7 @@ def add_responses_routes(
 
     @app.get("/v1/responses/{response_id}")
     async def retrieve_response(request: Request, response_id: str) -> Response:
-        owner, query = key_digest(request), checked(_Retrieval, dict(request.query_params))
+        owner, query = owner_of(request), checked(_Retrieval, dict(request.query_params))
         if query.stream:
             events = await follow(store, owner, response_id, query.starting_after + 1)
             return StreamingResponse(events, headers=STREAM_HEADERS)
@@ -83,9 +84,9 @@ def add_responses_routes(
 
     @app.post("/v1/responses/{response_id}/cancel")
     async def cancel_response(request: Request, response_id: str) -> Response:
-        return json_response(orjson.Fragment(await store.cancel(key_digest(request), response_id)))
+        return json_response(orjson.Fragment(await store.cancel(owner_of(request), response_id)))
 
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Response:
-        await store.delete(key_digest(request), response_id)
+        await store.delete(owner_of(request), response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -21,6 +21,7 @@ from serve_app.api.neutral.events import Delta, Usage
 from serve_app.api.responses.bodies import Earlier
 from serve_app.api.responses.events import ResponseWriter
 from serve_app.api.sse import named_events
+from serve_app.telemetry.records import Caller
 
 MAX_BYTES = 256 * 2**20
 MAX_AGE_SECONDS = 24 * 3600.0  # since a response ended
@@ -37,6 +38,8 @@ class Job:
     """All that an ingress needs to compute a background response, or the rest of one."""
 
     request: AgentRequest  # with a seed, so that the answer doesn't depend on who computes it
+    response_id: str
+    caller: Caller
     patience_seconds: float  # for which it may wait for an ingress or an engine
     checkpoint: tuple[str, str | None, bytes | None]  # the model, its revision, and any adapter
     reads: list[list[int]] = field(default_factory=list)  # the tokens of each delta so far

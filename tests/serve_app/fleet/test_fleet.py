@@ -289,3 +289,30 @@ async def test_serve_sees_a_call_for_each_open_request_even_with_no_engine():
     await local.add_engine()
     await asking
     await until(lambda: not pending())
+
+
+@scenario
+async def test_a_full_queue_still_takes_a_tenants_share_whichever_ingress_is_asked():
+    local = LocalFleet(max_num_seqs=2, max_queued_requests=4)
+    one, two, engine = (
+        await local.add_ingress(),
+        await local.add_ingress(),
+        await local.add_engine(),
+    )
+    engine.worker.going.clear()
+
+    async def admitted(ingress, tenant):
+        streams = []
+        with pytest.raises(RequestError, match="queue is full"):
+            while True:
+                streams.append(await ingress.ask(tenant=tenant))
+        await until(lambda: one.monitor.open_requests == two.monitor.open_requests)
+        return streams
+
+    turns = [(one, "a"), (two, "a"), (two, "b"), (one, "b"), (one, "c"), (one, "a")]
+    streams = [await admitted(ingress, tenant) for ingress, tenant in turns]
+    assert list(map(len, streams)) == [6, 0, 3, 0, 2, 0] and one.monitor.open_requests == 11
+    engine.worker.going.set()
+    await until(lambda: one.monitor.open_requests == two.monitor.open_requests == 0)
+    engine.worker.going.clear()
+    assert [len(await admitted(two, tenant)) for tenant in "ca"] == [6, 3]
