@@ -82,7 +82,9 @@ def build_routes(
         async with bodies.read(request, validated_for_tokenizing) as body:
             prompt = body.prompt if isinstance(body, TokenizeText) else body
             model = await service.for_model(body.model)
-            tokens = await model.tokenize(prompt, body.add_special_tokens)
+            tokens = await model.tokenize(
+                prompt, body.add_special_tokens, caller_of(request).salt()
+            )
         reply: dict[str, Any] = {"tokens": tokens, "count": len(tokens)}
         if body.return_token_strs:
             name_of = model.text.codec.id_to_token

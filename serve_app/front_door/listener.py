@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from urllib.parse import quote
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -21,16 +22,17 @@ _LAST_WRITES_SECONDS = 5  # Streams have ended by then, and a client that doesn'
 
 class Listener:
     def __init__(self, app: ASGIApp, fleet: Fleet, socket_source: str, settings: Settings) -> None:
-        for name, level in ("uvicorn.error", logging.ERROR), ("uvicorn.access", logging.INFO):
-            logger = logging.getLogger(name)
-            logger.handlers, logger.propagate = log.handlers, False
-            logger.setLevel(level)
+        logger = logging.getLogger("uvicorn.error")
+        logger.handlers, logger.propagate = log.handlers, False
+        logger.setLevel(logging.ERROR)
+        logger.addFilter(_is_more_than_an_idle_connection)
+        door = FrontDoor(app, lambda: fleet.has_served)
         config = uvicorn.Config(
-            FrontDoor(app, lambda: fleet.has_served),
+            _with_access_log(door) if settings.logs_each_request else door,
             lifespan="off",
             ws="none",
             log_config=None,
-            access_log=settings.logs_each_request,
+            access_log=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
@@ -42,6 +44,26 @@ class Listener:
     async def stop(self) -> None:
         self._server.should_exit = True
         await asyncio.wait([self._serving])
+
+
+def _is_more_than_an_idle_connection(record: logging.LogRecord) -> bool:
+    """An idle client doesn't answer TLS's farewell, and uvicorn reports that as a failed stop."""
+    return not record.getMessage().startswith("Cancel 0 running")
+
+
+def _with_access_log(app: ASGIApp) -> ASGIApp:
+    """Serve turns off uvicorn's own for the whole process, once the ingress has started."""
+
+    async def logged(scope: Scope, receive: Receive, send: Send) -> None:
+        async def log_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                client, _ = scope["client"] or ("", 0)
+                log.info(f"{client} {scope['method']} {quote(scope['path'])} {message['status']}")
+            await send(message)
+
+        await app(scope, receive, log_and_send)
+
+    return logged
 
 
 class FrontDoor:

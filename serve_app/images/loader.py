@@ -26,7 +26,7 @@ class ImageLoader:
         self._recent_bytes = 0
 
     async def load(
-        self, urls: Mapping[str, str], salt: str, check_length: Callable[[int], None], param: str
+        self, urls: Mapping[str, str], salt: bytes, check_length: Callable[[int], None], param: str
     ) -> dict[str, Processed]:
         """By their marks. `check_length` is given the tokens so far, and may raise."""
         if len(urls) > self._settings.max_images:
@@ -46,12 +46,12 @@ class ImageLoader:
             check_length(tokens)
         return pictures
 
-    async def _load(self, url: str, salt: str) -> Processed:
+    async def _load(self, url: str, salt: bytes) -> Processed:
         if sources.is_inline(url):
             file = await asyncio.to_thread(sources.inline_file, url)
         else:
             file = await sources.fetch(url, self._settings.allowed_media_domains)
-        key = await asyncio.to_thread(lambda: hashlib.sha256(file).digest() + salt.encode())
+        key = await asyncio.to_thread(lambda: hashlib.sha256(file).digest() + salt)
         if key in self._recent:
             self._recent.move_to_end(key)
             return self._recent[key]

@@ -11,6 +11,12 @@ class Caller:
     x_request_id: str = ""  # the header by which a client or a proxy names the request
     trace_headers: dict[str, str] = field(default_factory=dict)
 
+    def salt(self, cache_salt: str = "") -> bytes:
+        """What keeps its entries in a cache apart from those of other tenants and salts."""
+        # No text has this byte in UTF-8, so no `cache_salt` can pass for a tenant's name.
+        own = b"" if self.tenant == DEFAULT_TENANT else b"\xfd%b\xfd" % self.tenant.encode()
+        return own + cache_salt.encode()
+
 
 ANONYMOUS = Caller()  # for calls that come by no HTTP route
 

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import uvicorn
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
 from contracts.settings import Settings
 from serve_app.cli.serve_command import ingress_count
+from serve_app.front_door import listener as listener_module
 from serve_app.front_door.listener import Listener
 from serve_app.front_door.shared_socket import share
 from tests.support.local_handle import until
@@ -25,8 +27,8 @@ class Door:
         self.fleet = SimpleNamespace(has_served=True, on_crash=pytest.fail)
         self.events = []
 
-    def listen(self):
-        return Listener(self.app, self.fleet, self.source, Settings(model="any"))
+    def listen(self, **settings):
+        return Listener(self.app, self.fleet, self.source, Settings(model="any", **settings))
 
     async def app(self, scope, receive, send):
         try:
@@ -58,6 +60,21 @@ def test_requests_get_a_503_until_an_engine_serves_and_wait_while_no_ingress_lis
         assert door.events == ["done"], "the end of a response was taken for a hang-up"
 
     asyncio.run(scenario())
+
+
+def test_the_access_log_outlasts_serves_own_use_of_uvicorn(monkeypatch):
+    lines = []
+    monkeypatch.setattr(listener_module.log, "info", lines.append)
+
+    async def scenario():
+        door = Door()
+        listener = door.listen(uvicorn_log_level="info")
+        uvicorn.Config(door.app, log_config=None, access_log=False)  # as in every replica
+        await door.client.post("/a%0Ab", content="secret")
+        await listener.stop()
+
+    asyncio.run(scenario())
+    assert lines == ["127.0.0.1 POST /a%0Ab 200"]
 
 
 def test_a_client_that_hangs_up_cancels_its_request():

@@ -14,7 +14,6 @@ from contracts.settings import Settings
 from serve_app import build_app
 from serve_app.cli.plan_command import serve_config
 from serve_app.front_door import tls
-from serve_app.front_door.listener import Listener
 from tests.serve_app.test_front_door import Door
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
@@ -44,7 +43,7 @@ def answers(settings, client=None, scheme="https"):
 
     async def scenario():
         door = Door()
-        listener = Listener(door.app, door.fleet, door.source, settings)
+        listener = door.listen(**settings)
         try:
             async with httpx.AsyncClient(verify=context, trust_env=False, timeout=60) as http:
                 url = f"{scheme}://127.0.0.1:{door.address[1]}"
@@ -54,17 +53,16 @@ def answers(settings, client=None, scheme="https"):
         finally:
             await listener.stop()
 
-    tls.check_files(settings)
+    tls.check_files(Settings(model="any", **settings))
     return asyncio.run(scenario())
 
 
 def test_the_door_speaks_only_https():
-    settings = Settings(model="any", **PAIR)
-    assert answers(settings) and not answers(settings, scheme="http")
+    assert answers(PAIR) and not answers(PAIR, scheme="http")
 
 
 def test_a_client_can_be_made_to_show_a_certificate():
-    settings = Settings(model="any", ssl_ca_certs="client.crt", ssl_cert_reqs=2, **PAIR)
+    settings = PAIR | {"ssl_ca_certs": "client.crt", "ssl_cert_reqs": 2}
     assert [answers(settings, name) for name in ("client", "server", None)] == [True, False, False]
 
 

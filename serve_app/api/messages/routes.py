@@ -20,4 +20,5 @@ def add_messages_routes(app: FastAPI, service: Dispatcher, bodies: BodyReader) -
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         async with bodies.read(request, neutral_request) as chat:
-            return json_response({"input_tokens": await service.count_tokens(chat)})
+            count = await service.count_tokens(chat, caller_of(request))
+        return json_response({"input_tokens": count})

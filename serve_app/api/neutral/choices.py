@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from contracts.errors import RequestError
 from contracts.images import Image
-from contracts.requests import DEFAULT_TENANT, Adapter, Sampling, Score, Submission
+from contracts.requests import Adapter, Sampling, Score, Submission
 from contracts.settings import Settings
 from serve_app.api.neutral.events import CallDelta, Delta, Usage
 from serve_app.api.neutral.requests import MAX_CHOICES, GenerationRequest
@@ -58,10 +58,7 @@ class Generation:
         self._scores_prompts = request.scores_prompts
         self._wake = asyncio.Event()
         self._choices: list[_Choice] = []
-        salt = request.cache_salt.encode()
-        if caller.tenant != DEFAULT_TENANT:
-            # No text has this byte in UTF-8, so no `cache_salt` can pass for a tenant's name.
-            salt = b"\xfd%b\xfd%b" % (caller.tenant.encode(), salt)
+        salt = caller.salt(request.cache_salt)
         if not engine.settings.enable_prefix_caching:
             salt = secrets.token_bytes()  # for siblings and the host tier, which cache even so
         # With max_tokens 0 the prompt is computed, and the one token that follows is dropped.

@@ -38,5 +38,5 @@ class Dispatcher:
     async def chat(self, request: ChatRequest, caller: Caller = ANONYMOUS) -> Prepared:
         return await (await self.for_model(request.model)).chat(request, caller)
 
-    async def count_tokens(self, request: AgentRequest) -> int:
-        return await (await self.for_model(request.model)).count_tokens(request)
+    async def count_tokens(self, request: AgentRequest, caller: Caller) -> int:
+        return await (await self.for_model(request.model)).count_tokens(request, caller)

@@ -40,7 +40,7 @@ class PromptImages:
     def are_taken(self) -> bool:
         return self._loader is not None
 
-    async def render(self, chat: Conversation, salt: str = "") -> Rendered:
+    async def render(self, chat: Conversation, salt: bytes) -> Rendered:
         urls = {mark: url for message in chat.messages for mark, url in message.image_urls.items()}
         if not urls:
             return Rendered(await self._prompts.render(chat), [])
@@ -51,19 +51,21 @@ class PromptImages:
         loader = self._loader_for("messages")
         return await self._expand(loader, await self._prompts.render(chat), urls, salt, "messages")
 
-    async def fill_in(self, prompt: str | list[int], request: ImagesRequest) -> Rendered:
+    async def fill_in(
+        self, prompt: str | list[int], request: ImagesRequest, salt: bytes
+    ) -> Rendered:
         if not isinstance(prompt, str):
             raise RequestError("A prompt with images must be text, not tokens.", param="prompt")
         loader, urls = self._loader_for("prompt"), request.image_urls
         marked, marks = mark_placeholders(prompt, self._placeholder, len(urls))
         by_mark = dict(zip(marks, urls, strict=True))
-        return await self._expand(loader, marked, by_mark, request.cache_salt, "prompt")
+        return await self._expand(loader, marked, by_mark, salt, "prompt")
 
     async def place(self, prompt: array, images: list[Image]) -> tuple[Image, ...]:
         return await asyncio.to_thread(place_images, prompt, self._image_token, images)
 
     async def _expand(
-        self, loader: ImageLoader, marked: str, urls: Mapping[str, str], salt: str, param: str
+        self, loader: ImageLoader, marked: str, urls: Mapping[str, str], salt: bytes, param: str
     ) -> Rendered:
         check_length = partial(self._prompts.require_room, param=param)
         pictures = await loader.load(urls, salt, check_length, param)

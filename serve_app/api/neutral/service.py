@@ -56,24 +56,28 @@ class Service:
             raise RequestError(message, 404, "model", "model_not_found")
         return asked or names[0]
 
-    async def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
+    async def tokenize(
+        self, prompt: str | Conversation, add_special_tokens: bool, salt: bytes
+    ) -> list[int]:
         if isinstance(prompt, str):
             return await self.prompts.encode(prompt, add_special_tokens, "prompt")
-        rendered, _ = await self._images.render(prompt)
+        rendered, _ = await self._images.render(prompt, salt)
         return await self.prompts.encode(rendered, add_special_tokens, "messages")
 
-    async def count_tokens(self, request: AgentRequest) -> int:
+    async def count_tokens(self, request: AgentRequest, caller: Caller) -> int:
         """Of the prompt that `chat` would make."""
         self.model_name(request.model)
         leave_out_unusable(request, self.text, self._images.are_taken)
-        return len(await self.tokenize(request, request.add_special_tokens))
+        salt = caller.salt(request.cache_salt)
+        return len(await self.tokenize(request, request.add_special_tokens, salt))
 
     async def complete(self, request: CompletionRequest, caller: Caller) -> Prepared:
         name, prompts, echoes = self.model_name(request.model), [], []
         images: list[Image] = []
         for given in request.prompt:
             if isinstance(request, ImagesRequest):
-                given, images = await self._images.fill_in(given, request)
+                salt = caller.salt(request.cache_salt)
+                given, images = await self._images.fill_in(given, request, salt)
             tokens = await self.prompts.tokens_for(given, request, "prompt")
             prompts.append(tokens)
             if request.echo and isinstance(given, str) and request.truncate_prompt_tokens is None:
@@ -89,7 +93,7 @@ class Service:
         left_out = []
         if isinstance(request, AgentRequest):
             left_out = leave_out_unusable(request, self.text, self._images.are_taken)
-        rendered, images = await self._images.render(request, request.cache_salt)
+        rendered, images = await self._images.render(request, caller.salt(request.cache_salt))
         prompt = await self.prompts.tokens_for(rendered, request, "messages")
         plan = await self._answers.for_chat(request, rendered)
         generation = await self._generation(request, caller, [prompt], images, plan)

@@ -8,6 +8,7 @@ import pytest
 from contracts.errors import RequestError
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.python.generation import generate
+from serve_app.images.loader import ImageLoader
 from stillup.images import image_urls, with_image_urls
 from tests.support import models
 from tests.support.scripted import scripted_engine, scripted_server
@@ -154,3 +155,15 @@ def at(url):
 def test_refusals(server, parts, fields, message):
     response = server.chat(parts, **fields)
     assert response.status_code == 400 and message in response.json()["error"]["message"]
+
+
+def test_no_tenant_finds_an_image_that_another_has_had_processed(model, monkeypatch):
+    processed, process = [], ImageLoader._process
+    monkeypatch.setattr(ImageLoader, "_process", lambda *a: processed.append(a) or process(*a))
+    body, counts = {"messages": [{"role": "user", "content": [image_part(FIRST)]}]}, []
+    with scripted_server(model.folder, context=600, tenant_keys={"a": "A", "b": "B"}) as server:
+        for key in "AB":
+            for path in "/tokenize", "/v1/chat/completions":
+                server.http.post(path, json=body, headers={"x-api-key": key}).raise_for_status()
+                counts.append(len(processed))
+    assert counts == [1, 1, 2, 2]
