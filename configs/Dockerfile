@@ -6,7 +6,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev w
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /src
-RUN pip install --no-cache-dir -c /src/constraints/gpu.txt '/src[cuda13]' && rm -rf /src
+RUN pip install --no-cache-dir -c /src/constraints/gpu.txt '/src[cuda13,vision]' && rm -rf /src
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 CMD ["stillup", "--help"]

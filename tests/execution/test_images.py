@@ -16,6 +16,7 @@ from contracts.requests import Sampling, Submission
 from contracts.settings import Settings
 from kv.blocks import SCRATCH_BLOCK
 from modeling.checkpoint.files import read_model_spec
+from tests.support.drafters import fixed
 from tests.support.hardware import GPU, needs_gpu
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import local_group
@@ -124,6 +125,14 @@ def test_a_lost_worker_before_inside_and_after_images(seeing, family):
     engine = Engine(seeing(family), max_num_batched_tokens=72)
     engine.serve((TWO, PICTURES), length=8, fault_at={0, 2, 4, 6, 12})
     assert sum(engine.tower_passes) > len(PICTURES)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
+def test_drafts_after_images_change_no_answer(seeing, family):
+    speculation = fixed(3, method="ngram", prompt_lookup_min=1, prompt_lookup_max=2)
+    engine = Engine(seeing(family), speculative_config=speculation, max_num_batched_tokens=72)
+    engine.serve((TWO, PICTURES), (ONE, PICTURES[:1]), length=12)
+    assert any(step.plan.drafts for step in engine.steps)
 
 
 def test_choices_with_other_images_share_no_hashes(seeing):

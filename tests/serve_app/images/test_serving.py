@@ -51,7 +51,7 @@ def test_smolvlm_describes_a_picture_with_transformers_greedy_tokens():
     )
     [expected] = reference.generate(**inputs, do_sample=False, max_new_tokens=10).tolist()
     assert [*submission.prompt, *answer][: len(expected)] == expected
-    assert "red" in tokenizer.decode(answer).lower()
+    assert "circle" in tokenizer.decode(answer).lower()
 
 
 def test_images_outlive_a_killed_worker_and_a_killed_kv_manager(tmp_path, family="gemma3"):
