@@ -20,7 +20,10 @@ _UNLIMITED = 1_000_000
 
 
 def application(
-    models: list[Settings], is_list: bool = False, socket_source: str | None = None
+    models: list[Settings],
+    is_list: bool = False,
+    socket_source: str | None = None,
+    may_autoscale: bool = True,
 ) -> serve.Application:
     """With `socket_source`, the ingresses listen themselves, and Serve's proxy has no part."""
     check_listed_adapters(models)
@@ -45,7 +48,7 @@ def application(
         max_surge_percent=100,  # In an update, the old ones serve until the new ones do.
         logging_config={"enable_access_log": first.logs_each_request},
         **_options(drain_timeout, first.api_server_count or 1),
-    ).bind(engines, socket_source)
+    ).bind(engines, socket_source, may_autoscale)
 
 
 def _engine_names(models: list[Settings], is_list: bool) -> list[str]:

@@ -40,7 +40,10 @@ from serve_app.text.model_text import Text
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, engines: list[tuple[Settings, DeploymentHandle]], socket_source: str | None
+        self,
+        engines: list[tuple[Settings, DeploymentHandle]],
+        socket_source: str | None,
+        may_autoscale: bool,
     ) -> None:
         configure_replica_logging("Ingress")
         self._settings = settings = _with_local_key(engines[0][0])
@@ -49,8 +52,8 @@ class Ingress:
         reader = model_file_reader(any(model.trust_remote_code for model, _ in engines))
 
         def needs_handle(model: Settings) -> bool:
-            """An engine's is only for autoscaling, and a server that listens itself has none."""
-            return model.runner == "pooling" or not socket_source
+            """An engine's only tells Serve's autoscaler of its load."""
+            return may_autoscale or model.runner == "pooling"
 
         models = {
             handle.deployment_name: (model, handle if needs_handle(model) else None)

@@ -58,7 +58,9 @@ def deploy(
 
     from serve_app.application import application
 
-    built = application(list(map(_with_absolute_paths, models)), len(models) > 1, socket_source)
+    built = application(
+        list(map(_with_absolute_paths, models)), len(models) > 1, socket_source, may_autoscale=False
+    )
     try:
         serve.run(built, name=name, route_prefix=route_prefix)
     except Exception as error:

@@ -22,15 +22,15 @@ def llm(tiny, engine):
 
 
 def test_outputs_have_vllms_shapes_and_the_order_of_the_prompts(llm, engine):
-    engine.scripts.extend([["A slow answer."], ["Fast, then"]])
+    engine.scripts.extend([["Fast, then slow."]] * 2)  # Either prompt may reach the engine first.
     params = [SamplingParams(max_tokens=None), SamplingParams(stop=",", logprobs=1)]
     slow, fast = llm.generate(["One", {"prompt_token_ids": [5, 6]}], params)
     assert (slow.prompt, fast.prompt, fast.prompt_token_ids) == ("One", None, [5, 6])
     [slow], [fast] = slow.outputs, fast.outputs
-    assert (slow.text, slow.finish_reason, slow.logprobs) == ("A slow answer.", "stop", None)
+    assert (slow.text, slow.finish_reason, slow.logprobs) == ("Fast, then slow.", "stop", None)
     assert (fast.text, fast.stop_reason, fast.cumulative_logprob) == ("Fast", ",", -2.5)
     assert fast.logprobs[0][fast.token_ids[0]].decoded_token == "F"
-    assert engine.submissions[0].max_length == engine.context
+    assert sorted(s.max_length for s in engine.submissions) == [2 + 16, engine.context]
 
 
 def test_one_prompt_or_conversation_needs_no_list(llm, engine):
