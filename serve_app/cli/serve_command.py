@@ -13,6 +13,7 @@ from typing import Any
 from contracts.errors import StartupError
 from contracts.settings import Settings
 from serve_app.deployment_names import INGRESS
+from serve_app.embeddings.selection import is_known_encoder
 from serve_app.front_door import tls
 from serve_app.front_door.shared_socket import BACKLOG, share
 from serve_app.launch import (
@@ -26,6 +27,11 @@ from serve_app.ray_cluster import SERVE_ON_SHARED_CLUSTER, connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CORES_FOR_AN_INGRESS = 4
+_FIRST_CHAT = (
+    "/v1/chat/completions",
+    {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100},
+)
+_FIRST_RERANK = "/v1/rerank", {"query": "bees", "documents": ["cars", "honey"]}  # for any encoder
 
 log = logging.getLogger("stillup")
 
@@ -58,7 +64,11 @@ def serve_until_stopped(
             with _until_signalled(application):
                 deploy(models, application, socket_source)
                 key_variable = _key_variable(first, application, shared=bool(ray_address))
-                log.info(greeting(name, host, port, key_variable, bool(first.ssl_certfile)))
+                uses_tls, can_chat = (
+                    bool(first.ssl_certfile),
+                    not all(map(is_known_encoder, models)),
+                )
+                log.info(greeting(name, host, port, key_variable, uses_tls, can_chat))
                 threading.Event().wait()
             log.info("Stopping once the open requests finish. Signal again to stop now.")
             serve.get_app_handle(application).broadcast("drain").results(return_exceptions=True)
@@ -139,19 +149,24 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def greeting(
-    name: str, host: str, port: int, key_variable: str | None, uses_tls: bool = False
+    name: str,
+    host: str,
+    port: int,
+    key_variable: str | None,
+    uses_tls: bool = False,
+    can_chat: bool = True,
 ) -> str:
     """What to try first. The shell fills in the key, so that no log holds it."""
     shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
     url = f"{'https' if uses_tls else 'http'}://{shown}:{port}"
-    body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100}
+    route, body = _FIRST_CHAT if can_chat else _FIRST_RERANK
     headers, advice = "-H 'Content-Type: application/json'", "try"
     if key_variable:
         headers += f' -H "Authorization: Bearer ${key_variable}"'
         advice = f"with the key in {key_variable}, try"
     return (
         f"Serving {name} at {url}. Open that in a browser, or {advice}:\n\n"
-        f"curl {url}/v1/chat/completions {headers} -d '{json.dumps(body)}'\n"
+        f"curl {url}{route} {headers} -d '{json.dumps(body)}'\n"
     )
 
 

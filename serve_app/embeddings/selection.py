@@ -1,6 +1,5 @@
 """Which models are encoders, and which device each gets."""
 
-import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -20,8 +19,6 @@ _REFUSED = (
     "tensor_parallel_size",
     "tokenizer",
 )
-
-log = logging.getLogger("stillup")
 
 
 def library_class(folder: Path) -> str | None:
@@ -62,7 +59,7 @@ def check_encoder(settings: Settings) -> None:
 
 def with_encoders_settled(models: list[Settings], gpus: int) -> list[Settings]:
     """Each encoder gets `runner: pooling` and a device. With `auto`, it is a GPU if one is left."""
-    are_encoders = list(map(_is_encoder_if_readable, models))
+    are_encoders = list(map(is_known_encoder, models))
     for model, encodes in zip(models, are_encoders, strict=True):
         if model.device == "cuda" or (model.device == "auto" and not encodes):
             gpus -= model.ranks * model.data_parallel_size
@@ -80,10 +77,9 @@ def with_encoders_settled(models: list[Settings], gpus: int) -> list[Settings]:
     return settled
 
 
-def _is_encoder_if_readable(settings: Settings) -> bool:
-    """A cluster's nodes may have a folder or a token that this process lacks."""
+def is_known_encoder(settings: Settings) -> bool:
+    """False if it can't be read here. A cluster's nodes may still have its folder or its token."""
     try:
         return is_encoder(settings)
     except StartupError:
-        log.info(f"{settings.model} can't be read from here, so its runner is `generate`.")
         return False

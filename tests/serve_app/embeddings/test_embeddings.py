@@ -172,4 +172,4 @@ def test_a_real_server_answers_through_a_killed_encoder(library):
             assert close(embedding.result(), library.embedder.encode(texts))
         [incident] = server.until_ready(standby=False)["incidents"]
         assert incident["model"] == "embedder" and incident["pause_ms"] > 0
-        assert "Traceback" not in server.log, server.log
+        assert "/v1/rerank" in server.log and "Traceback" not in server.log, server.log
