@@ -1,6 +1,7 @@
 """Stream under load, break the server's workers, and report the pause that clients saw.
 
     python -m benchmarks.drill --faults kill,stop --plot drill.png
+    python -m benchmarks.drill --faults kill --role engine
 
 Run it on the workers' host, as the user who started them. `kill` and `stop` are signals. `illegal`
 and `hang` need a server started with the backend in `benchmarks/faulty_backend.py`.
@@ -14,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.client import Answer, Client, inject, pids, request_body
@@ -42,16 +44,22 @@ async def drill(client, args):
             await client.stream(answers[-1])
 
     def ready(status):
-        return status["state"] == "serving" and (args.no_standby or pids(status, "standby"))
+        serving = [engine for engine in status["engines"] if engine["state"] == "serving"]
+        return len(serving) >= engines and (args.no_standby or pids(status, "standby"))
 
+    def has_recovered(status, before):
+        new = [incident for incident in status["incidents"] if incident not in before["incidents"]]
+        return new and new[-1]["pause_ms"] is not None and status["state"] == "serving"
+
+    engines = len((await client.status())["engines"])
     streams = [asyncio.create_task(keep_streaming()) for _ in range(args.streams)]
     await asyncio.sleep(args.lead)
     for turn, fault in enumerate(args.faults.split(",") * args.rounds):
         before = await client.until(ready)
         memory = await asyncio.to_thread(gpu_mebibytes)
-        workers, start = pids(before, "worker"), time.monotonic()
-        inject(fault, workers[turn % len(workers)])
-        await client.until(lambda s, b=before: s["epoch"] > b["epoch"] and s["state"] == "serving")
+        victims, start = pids(before, args.role), time.monotonic()
+        inject(fault, victims[turn % len(victims)])
+        await client.until(partial(has_recovered, before=before))
         await asyncio.sleep(1.5)
         gap = longest_gap(answers, start, time.monotonic())
         incident = (await client.status())["incidents"][-1]
@@ -114,6 +122,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--faults", default="kill,stop", help="in turn; default: %(default)s")
+    parser.add_argument("--role", choices=("worker", "engine"), default="worker", help="to strike")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--prompt", type=int, default=1024, help="tokens")

@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +27,8 @@ from tests.support.models import write_model
 from tests.support.server import ROOT, Api, marked_processes, wait_for
 
 NODES = 5  # the head, two that work, and two spares
-BIN = Path(sys.executable).parent
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
 
 
 def ip(*words):
@@ -52,13 +54,13 @@ def wire(spaces):
 
 
 def deploy(spaces, home, engines):
-    env = os.environ | quiet_environment(home) | {"PYTHONPATH": str(ROOT)}
+    env = os.environ | quiet_environment(home) | {"PYTHONPATH": os.pathsep.join(sys.path)}
     for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         del env[name]
     for node, space in enumerate(spaces):
         role = [f"--address={address(0)}:6379"] if node else ["--head", f"--temp-dir={home}"]
         flags = [f"--node-ip-address={address(node)}", f"--num-cpus={min(node, 1)}"]
-        command = ["ip", "netns", "exec", space, BIN / "ray", "start", *role, *flags]
+        command = ["ip", "netns", "exec", space, *RAY, "start", *role, *flags]
         command.append("--object-store-memory=100000000")
         subprocess.run(
             command, env=env | {"NAMESPACE": space}, check=True, stdout=subprocess.DEVNULL
@@ -68,7 +70,7 @@ def deploy(spaces, home, engines):
     small |= {"data_parallel_size": engines, "pipeline_parallel_size": 2 // engines}
     config["applications"][0]["args"] |= small | {"device": "cpu"}
     (home / "config.yaml").write_text(yaml.safe_dump(config))
-    subprocess.run([BIN / "serve", "deploy", home / "config.yaml"], env=env, check=True)
+    subprocess.run([*SERVE, "deploy", home / "config.yaml"], env=env, check=True)
     wait_for(Api(8000).healthy, 300)
 
 
@@ -92,14 +94,17 @@ async def drill(spaces):
             while len(answers[0].tokens) < 20:
                 await asyncio.sleep(0.01)
             strike()
+            struck = time.monotonic()
+            await client.until(lambda s, b=before: len(s["incidents"]) > len(b["incidents"]))
+            noticed = time.monotonic() - struck
             await streams
             after = await client.status()
-            was_noticed = len(after["incidents"]) > len(before["incidents"])
-            if [answer.tokens for answer in answers] != expected or not was_noticed:
+            if [answer.tokens for answer in answers] != expected:
                 sys.exit(f"{name} {where}: the streams did not survive. {answers[0].error} {after}")
             nodes = [actor["node"] for actor in after["actors"] if actor["role"] == "worker"]
             pause = longest_gap(answers, 0, float("inf"))
-            print(f"{name} {where}: streams unchanged after a {pause:.0f} s pause; now on {nodes}.")
+            print(f"{name} {where}: an incident after {noticed:.1f} s. ", end="")
+            print(f"Streams unchanged after a {pause:.1f} s pause; now on {nodes}.", flush=True)
 
 
 def kill_all(processes):
