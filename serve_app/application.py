@@ -26,9 +26,9 @@ def application(
     may_autoscale: bool = True,
 ) -> serve.Application:
     """With `socket_source`, the ingresses listen themselves, and Serve's proxy has no part."""
-    check_listed_adapters(models)
     gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
     models, engines = with_encoders_settled(models, int(gpus)), []
+    check_listed_adapters(models)
     for settings, name in zip(models, _engine_names(models, is_list), strict=True):
         options = _options(settings.drain_timeout, settings.data_parallel_size)
         options["logging_config"] = {"enable_access_log": False}

@@ -7,6 +7,7 @@ import torch
 
 from contracts.requests import Submission
 from tests.support.adapters import adapt, is_pefts_answer, local_adapter, peft_logits, write_adapter
+from tests.support.drafters import fixed
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import local_group
 from tests.support.models import random_tokens, write_model
@@ -68,6 +69,15 @@ def test_more_adapters_than_slots_take_turns_and_runs_keep_them(tiny, folders):
     answers = engine.generate([PROMPT] * 6, 9, adapters=adapters_of(folders, engine.settings) * 2)
     for folder, answer in zip(folders * 2, answers, strict=True):
         assert is_pefts_answer(tiny, folder, PROMPT, answer)
+
+
+def test_drafts_of_the_base_model_are_verified_with_each_requests_adapter(tiny, folders):
+    engine = LocalEngine(tiny, speculative_config=fixed(3, model=str(tiny)), **LORA)
+    answers = engine.generate([PROMPT] * 3, 12, adapters=adapters_of(folders, engine.settings))
+    for folder, answer in zip(folders, answers, strict=True):
+        assert len(answer) == 12 and is_pefts_answer(tiny, folder, PROMPT, answer)
+    counts = engine.planner.drafting.counts
+    assert 0 < sum(counts.accepted_by_position) < counts.drafted
 
 
 def test_the_cache_knows_an_adapter_by_its_contents_alone(tiny, tmp_path):
