@@ -41,7 +41,7 @@ class RankStore:
             fill_randomly(self._table, tensors)
         else:
             checkpoint = Checkpoint(weights_folder(setup.settings, setup.model.commit))
-            load_weights(checkpoint, self._table, tensors, setup.model.head.tied)
+            self._load_from(checkpoint)
             if setup.shard.rank == 0:
                 for warning in checkpoint_warnings(checkpoint, setup.model):
                     log.warning(warning)
@@ -53,6 +53,17 @@ class RankStore:
         checksum = weights_checksum(self.weights, ops_for(self._setup.device))
         torch.cuda.empty_cache()
         return checksum
+
+    def _load_from(self, checkpoint: Checkpoint) -> None:
+        model, tensors = self._setup.model, self.weights.tensors
+        tower_names = model.tower.shapes if model.tower else ()
+        tower = {name: weight for name, weight in self._table.items() if name in tower_names}
+        try:
+            load_weights(checkpoint, tower, tensors, tied_embeddings=False)
+        except StartupError as error:
+            raise StartupError(f"{error} To serve text only, add --language-model-only.") from None
+        rest = {name: weight for name, weight in self._table.items() if name not in tower}
+        load_weights(checkpoint, rest, tensors, model.head.tied)
 
     def allocate_pools(self, capacity: Capacity, ranks_on_node: int = 1) -> Pools:
         layout, host = self._setup.pool_layout, None

@@ -9,6 +9,7 @@ from itertools import count
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from contracts.errors import StartupError
 from contracts.images import ImageCost
@@ -16,11 +17,14 @@ from contracts.requests import Sampling, Submission
 from contracts.settings import Settings
 from kv.blocks import SCRATCH_BLOCK
 from modeling.checkpoint.files import read_model_spec
+from tests.modeling.test_quantization import FORMATS
+from tests.support.adapters import adapt, local_adapter
 from tests.support.drafters import fixed
 from tests.support.hardware import GPU, needs_gpu
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import local_group
 from tests.support.logs import logged
+from tests.support.quantized import quantize
 from tests.support.vision import FAMILIES, Seeing, picture
 
 ON_DEVICE = {"device": "cuda", "dtype": "float32"} if GPU else {}
@@ -133,6 +137,39 @@ def test_drafts_after_images_change_no_answer(seeing, family):
     engine = Engine(seeing(family), speculative_config=speculation, max_num_batched_tokens=72)
     engine.serve((TWO, PICTURES), (ONE, PICTURES[:1]), length=12)
     assert any(step.plan.drafts for step in engine.steps)
+
+
+def test_an_adapter_on_a_model_that_sees(tmp_path):
+    model = Seeing(tmp_path / "model", "qwen3.5")
+    adapt(model.reference, tmp_path / "adapter", target_modules=["q_proj", "down_proj"])
+    engine = Engine(model, enable_lora=True)
+    engine.serve((TWO, PICTURES), adapter=local_adapter(tmp_path / "adapter", engine.settings))
+
+
+@pytest.mark.parametrize("parts", [("language",), ("language", "vision_tower")])
+def test_a_quantized_checkpoint_with_its_tower_quantized_or_not(seeing, tmp_path, parts):
+    def wanted(module):
+        return module.startswith(parts) and module.endswith(("_proj", "fc1"))
+
+    model, answers = seeing("gemma3"), []
+    for folder in quantize(model.folder, tmp_path, FORMATS["fp8"], wanted):
+        with logged() as warnings:
+            engine = LocalEngine(folder)
+        prompt, images = model.request(engine.runner.setup.model.tower, ONE, PICTURES[:1])
+        engine.submit(0, prompt, 3, Sampling(logprobs=0), images=images)
+        answers.append([progress.score.logprob for progress in engine.progress()])
+        assert not warnings
+    assert answers[0] == pytest.approx(answers[1], abs=1e-3)
+
+
+def test_a_tower_that_cannot_be_loaded_says_how_to_do_without(seeing, tmp_path):
+    shutil.copytree(seeing("gemma3").folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if "projector" not in name}
+    save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"no tensor .*projector.* add --language-model-only"):
+        LocalEngine(tmp_path)
+    assert LocalEngine(tmp_path, language_model_only=True).generate([[5, 6]], 1)[0]
 
 
 def test_choices_with_other_images_share_no_hashes(seeing):
