@@ -108,6 +108,7 @@ class Scheduler(Actor):
             sizes,
             self._outboxes.open_elsewhere(outbox),
             prefixes,
+            self._planner.drafting.take_counts() if self._planner.drafting else None,
         )
 
     async def drop(self, ingress: str) -> None:

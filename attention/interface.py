@@ -126,10 +126,21 @@ class AttentionBackend(ABC):
         """
         self.prepare(batch)
 
+    def skip_ahead(self, batch: AttentionBatch, counts: Tensor) -> AttentionBatch:
+        """Move each of the prepared decodes on by its count, which is known only on the device.
+
+        Returns the batch to advance from. This waits for the device, which a backend may avoid.
+        """
+        moved = replace(batch, starts=batch.starts + counts.cpu().numpy())
+        self.prepare(moved)
+        return moved
+
     def __init_subclass__(cls) -> None:
         # A subclass with a `prepare` of its own needs it at every step, unless it says otherwise.
         if "prepare" in vars(cls) and "advance" not in vars(cls):
             cls.advance = AttentionBackend.advance  # type: ignore[method-assign]
+        if {"prepare", "advance"} & vars(cls).keys() and "skip_ahead" not in vars(cls):
+            cls.skip_ahead = AttentionBackend.skip_ahead  # type: ignore[method-assign]
         # One with an `attend` of its own may not know of all that its parent serves.
         nearest = next(base for base in cls.__mro__ if {"attend", "refusal"} & vars(base).keys())
         if "refusal" not in vars(nearest):

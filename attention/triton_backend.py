@@ -85,10 +85,19 @@ class TritonAttention(AttentionBackend):
         self._host_work, self._growth = work, None
 
     def advance(self, batch: AttentionBatch) -> None:
-        self.batch = batch
+        self.batch, growth = batch, self._growth_per_step()
+        self._work[: len(growth)].add_(growth)
+
+    def skip_ahead(self, batch: AttentionBatch, counts: Tensor) -> AttentionBatch:
+        growth = self._growth_per_step().view(-1, RECORD)[1:]
+        spans = self._work[RECORD:][: growth.numel()].view_as(growth)
+        spans.addcmul_(growth, counts[spans[:, :1]])  # A span's record starts with its row.
+        return batch
+
+    def _growth_per_step(self) -> Tensor:
         if self._growth is None:
             self._growth = upload(growth_per_step(self._host_work), self.setup.device)
-        self._work[: len(self._growth)].add_(self._growth)
+        return self._growth
 
     @property
     def step_kind(self) -> StepKind:

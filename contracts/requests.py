@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from contracts.images import Image
+from contracts.speculation import DraftCounts
 
 # "fault": the request brought workers down while it ran alone.
 # "stuck": its grammar ran into one of llguidance's limits, or its constraints left no token.
@@ -139,8 +140,9 @@ class Collected(NamedTuple):
 
     received: int  # how many entries of progress the ingress has had, with these
     columns: list[tuple[Any, ...]]  # of `Progress`: Ray is slow to serialize many small objects
-    # These two go to whichever ingress asks first, whose metrics then outlive the scheduler.
+    # These two and `drafts` go to the first ingress to ask, whose metrics outlive the scheduler.
     preemptions: int
     step_sizes: list[int]
     open_elsewhere: Counter[str]  # requests of other ingresses, by tenant
     prefixes: list[array]  # the routing keys of their latest prompts
+    drafts: DraftCounts | None = None

@@ -1,5 +1,7 @@
 """Turning a plan into tensors on the device, with what earlier plans said about each slot."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,6 +22,13 @@ _SLOT_MAPPINGS = 2  # This column and the later ones say where each cache group 
 # The slot mapping of a padding row, or of a made-up one. Their KV may be NaN, and is not stored:
 # a freed window page reads as the scratch block, and attention must find numbers there.
 NOT_STORED = -1
+
+
+def skip_steps(by_step: Sequence[Tensor], counts: Tensor, steps: int) -> tuple[Tensor, ...]:
+    """Of tensors with a row for each request, `steps` from each request's own count on."""
+    rows = torch.arange(len(counts), device=counts.device)
+    later = counts + torch.arange(steps, device=counts.device)[:, None]
+    return torch.stack(tuple(by_step))[later, rows].unbind()
 
 
 class StepInputs:
@@ -92,6 +101,12 @@ class StepInputs:
         """Move on to this step of the run that was loaded, with a copy within the device."""
         rows, tables = self._run
         rows.copy_(tables[step])
+
+    def skip_ahead(self, counts: Tensor, steps: int) -> None:
+        """Leave `steps` of the loaded run: for each row, those after its first `counts`."""
+        rows, tables = self._run
+        self._run = rows[: len(counts)], skip_steps(tables, counts, steps)
+        self.advance(0)
 
     @property
     def live_states(self) -> np.ndarray:

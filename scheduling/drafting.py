@@ -18,8 +18,9 @@ _VERIFYING, _DRAFT_PASS = 0.1, 0.05
 # While drafts don't pay, this share of the time goes on finding out whether they would again.
 _PROBING = 0.005
 _SMOOTHING = 0.2
+_USUAL_TRIES = 3  # All requests' acceptance counts as much as so many of a request's own drafts.
 # How much of the evidence outlasts a request's step, a plan of any requests, and a pause.
-_KEPT_BY_STEP, _KEPT_BY_PLAN, _KEPT_BY_PAUSE = 0.85, 0.95, 0.2
+_KEPT_BY_STEP, _KEPT_BY_PLAN, _KEPT_BY_PAUSE = 0.95, 0.97, 0.2
 
 
 class _Prices(NamedTuple):
@@ -37,7 +38,7 @@ class _Prices(NamedTuple):
 class DraftPolicy:
     def __init__(self, config: SpeculativeConfig, cost: StepCost) -> None:
         self._config, self._cost = config, cost
-        self._overall = Acceptance(accepted=2, tried=3)  # A new request is taken to be as usual.
+        self._overall = Acceptance(accepted=2, tried=2)
         # How the times have compared with the predictions, by the bit length of the batch's size.
         self._plain_factors: dict[int, float] = {}
         self._draft_factors: dict[int, float] = {}
@@ -58,6 +59,11 @@ class DraftPolicy:
             drafts = []
         return array("i", drafts if any(drafts) else ())
 
+    def take_counts(self) -> DraftCounts:
+        """Those since the last call."""
+        counts, self.counts = self.counts, DraftCounts()
+        return counts
+
     def observe_plain(self, step: Step, seconds: float) -> None:
         """For a plan of decodes with no drafts. `seconds` is the time of one of its steps."""
         decodes = len(step.requests)
@@ -72,10 +78,10 @@ class DraftPolicy:
             running, wanted = step.requests[index % decodes], plan.drafts[index % decodes]
             if drafted and running.is_live:
                 self.counts.add_round(drafted, kept - 1)
+            running.acceptance.fade(_KEPT_BY_STEP)  # So one that gets no drafts will again.
             if wanted and kept:  # To find no draft is as bad as to guess wrong.
-                running.acceptance.fade(_KEPT_BY_STEP)
-                running.acceptance.add(kept - 1, wanted)
-                self._overall.add(kept - 1, wanted)
+                running.acceptance.add(kept - 1, drafted or 1)
+                self._overall.add(kept - 1, drafted or 1)
         if decodes.bit_length() in self._plain_factors and all(result.kept):
             guessed = self._prices(step, corrected=False)
             extra = max(result.seconds / plan.steps - guessed.plain, 0.01 * guessed.plain)
@@ -92,8 +98,8 @@ class DraftPolicy:
 
     def _most_profitable(self, step: Step, prices: _Prices, spare_rows: int) -> list[int]:
         """Add a draft at a time to the requests whose rows pay, and keep the best that is seen."""
-        usual, decodes = self._overall.rate(), len(step.requests)
-        rates = [running.acceptance.rate(usual) for running in step.requests]
+        usual, decodes = self._overall.rate(0, 1), len(step.requests)
+        rates = [running.acceptance.rate(usual, _USUAL_TRIES) for running in step.requests]
         drafting = sorted(range(decodes), key=rates.__getitem__, reverse=True)
         drafts, best = [0] * decodes, []
         tokens, rows, token_seconds = float(decodes), 0, prices.plain / decodes
@@ -117,8 +123,8 @@ class DraftPolicy:
         if self._probing_seconds < prices.of_drafts(1, decodes):
             return []
         self._probing_seconds, step.is_probe = 0.0, True
-        for running in step.requests:
-            running.acceptance.fade(_KEPT_BY_PAUSE)
+        for acceptance in (self._overall, *(running.acceptance for running in step.requests)):
+            acceptance.fade(_KEPT_BY_PAUSE)
         return [1] * decodes
 
 

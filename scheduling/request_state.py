@@ -79,8 +79,8 @@ class Acceptance:
         self.accepted *= kept_share
         self.tried *= kept_share
 
-    def rate(self, prior: float = 0.5) -> float:
-        return (self.accepted + prior) / (self.tried + 1)
+    def rate(self, prior: float, prior_tries: float) -> float:
+        return (self.accepted + prior * prior_tries) / (self.tried + prior_tries)
 
 
 @dataclass(slots=True, eq=False)

@@ -19,6 +19,7 @@ from actors.supervision.view import View
 from contracts.monitoring import Incident, Load, Role
 from contracts.requests import PromptReport
 from contracts.settings import Settings
+from contracts.speculation import DraftCounts
 
 _LABELS = ("model_name", "engine")
 _FINISHES = ("stop", "length", "abort", "error")
@@ -49,6 +50,9 @@ class Totals:
     generated: int = 0
     preemptions: int = 0
     responses: defaultdict[HttpOutcome, int] = field(default_factory=partial(defaultdict, int))
+    draft_rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 class _Labelled:
@@ -126,6 +130,13 @@ class RequestMetrics(_Labelled):
                 ("generation_tokens", "The tokens of their answers."),
             )
         ]
+        spec = "vllm:spec_decode_num"
+        self._rounds = self._counter(f"{spec}_drafts", "Steps in which a request had drafts.")
+        self._drafted = self._counter(f"{spec}_draft_tokens", "Drafts that were verified.")
+        self._accepted = self._counter(f"{spec}_accepted_tokens", "Drafts that were kept.")
+        self._accepted_by_position = self._family(
+            Counter, f"{spec}_accepted_tokens_per_pos", "By their place in the step.", "position"
+        )
 
     def opened(self, prompt_tokens: int, prompt_report: PromptReport, seconds: float) -> None:
         self._totals.prompt += prompt_tokens
@@ -148,6 +159,17 @@ class RequestMetrics(_Labelled):
         self._preemptions.inc(preemptions)
         for tokens in sizes:
             self._step_tokens.observe(tokens)
+
+    def drafted(self, counts: DraftCounts) -> None:
+        accepted = sum(counts.accepted_by_position)
+        self._totals.draft_rounds += counts.rounds
+        self._totals.drafted += counts.drafted
+        self._totals.accepted += accepted
+        self._rounds.inc(counts.rounds)
+        self._drafted.inc(counts.drafted)
+        self._accepted.inc(accepted)
+        for position, count in enumerate(counts.accepted_by_position):
+            self._accepted_by_position.labels(*self._labels, position).inc(count)
 
     def choice_ended(
         self, reason: str, tokens: int, max_tokens: int, seconds: ChoiceSeconds

@@ -107,6 +107,11 @@ class Monitor:
                 "generated": sum(totals.generated for totals in self._totals.values()),
             },
             "preemptions": sum(totals.preemptions for totals in self._totals.values()),
+            "drafts": {
+                "rounds": sum(totals.draft_rounds for totals in self._totals.values()),
+                "verified": sum(totals.drafted for totals in self._totals.values()),
+                "accepted": sum(totals.accepted for totals in self._totals.values()),
+            },
             "steps": sum(load.steps for load in loads),
             "incidents": self._incidents(),
         }

@@ -18,7 +18,7 @@ from gpu_ops.transfer import upload
 _UNSCORED = -1
 
 
-class _Draws(NamedTuple):
+class Draws(NamedTuple):
     temperatures: Tensor
     filters: Tensor | None  # [rows, (temperature, top-k, top-p, min-p)], if any row has a filter
     no_floors: Tensor
@@ -32,7 +32,7 @@ class SampledRows(NamedTuple):
     positions: np.ndarray  # [steps, rows]
     are_shaped: bool  # whether any has penalties, biases or a mask
     scored: np.ndarray  # the rows whose requests want log-probabilities
-    draws: _Draws | None  # None if the largest logit will do
+    draws: Draws | None  # None if the largest logit will do
 
 
 class Sampler:
@@ -70,7 +70,7 @@ class Sampler:
         draws = None
         # Noise is slow to make on a CPU, so greedy rows do without it there.
         if self._device.type == "cuda" or filters[:, 0].any():
-            draws = _Draws(
+            draws = Draws(
                 temperatures=upload(filters[:, 0], self._device),
                 filters=upload(filters, self._device) if self._filtered[slots].any() else None,
                 no_floors=self._no_floors[: len(slots)],
@@ -119,7 +119,7 @@ class Sampler:
             top_logprobs = self._top_logprobs[slots[some]]
             scores.add(logits[on_device], tokens[on_device], top_logprobs.tolist())
 
-    def draw(self, logits: Tensor, draws: _Draws | None, step: int) -> Tensor:
+    def draw(self, logits: Tensor, draws: Draws | None, step: int) -> Tensor:
         """With no penalties, biases or masks. It changes nothing, so drafters may call it."""
         if draws is None:
             return self._ops.argmax(logits)

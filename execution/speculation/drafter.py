@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from attention.interface import AttentionBatch
+from gpu_ops.transfer import upload
 
 
 class Drafting(NamedTuple):
@@ -16,6 +18,15 @@ class Drafting(NamedTuple):
     positions: np.ndarray  # of those tokens, which the target has yet to compute
     last_rows: np.ndarray  # of the position before, in the step that was followed last
     depth: int  # how many drafts each gets. Their block tables reach that far.
+    # Drafting starts before the host has learned what that step accepted. Each request's position
+    # and last row are then further on by this count, which is at most `most_accepted`.
+    accepted: Tensor | None = None
+    most_accepted: int = 0
+
+    def moved_on(self, values: np.ndarray, device: torch.device) -> Tensor:
+        """The true positions or last rows, given those above."""
+        on_device = upload(values, device)
+        return on_device if self.accepted is None else on_device + self.accepted
 
 
 class Drafter(ABC):

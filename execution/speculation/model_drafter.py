@@ -16,10 +16,11 @@ from attention.cache_group import attention_groups
 from attention.interface import AttentionBatch
 from contracts.steps import decode_plan
 from execution.graphs import graph_sizes
+from execution.inputs import skip_steps
 from execution.rank_setup import RankSetup
+from execution.sampling.sampler import Draws
 from execution.speculation.drafter import Drafter, Drafting
 from execution.startup.backends import load_groups
-from gpu_ops.transfer import upload
 from modeling.decoder import Decoder
 from modeling.drafters.spec import DrafterSpec, own_tensors
 from modeling.layers.rank_weights import RankWeights
@@ -49,8 +50,8 @@ class ModelDrafter(Drafter):
 
         self._tokens = torch.zeros(max_rows, dtype=torch.int32, device=device)
         self._no_rows = torch.zeros(0, dtype=torch.int64, device=device)
-        most = setup.settings.max_decodes // 2
-        self._sizes = graph_sizes(max(1, min(setup.settings.max_num_seqs, most)))
+        most = min(setup.settings.max_num_seqs, setup.step_tokens)
+        self._sizes = graph_sizes(most)
         vocab, width = runner.setup.model.vocab_size, runner.setup.model.hidden_size
         self._logits = torch.zeros(max(most, self._sizes[-1]), vocab, dtype=dtype, device=device)
         if model.joint:
@@ -65,24 +66,20 @@ class ModelDrafter(Drafter):
         self._runner.graphs.run(self._prepare_following(batch), batch.rows, self._follow)
 
     def propose(self, drafting: Drafting) -> tuple[Tensor, np.ndarray]:
-        runner, (slots, positions, last_rows, count) = self._runner, drafting
-        requests = len(slots)
-        plan = decode_plan(slots, positions - 1 if self._joint else positions, steps=count)
-        batch = self._inputs.load(plan, runner.graphs.rows_for(_PROPOSING, requests))[0]
-        self._prepare(batch)
+        runner, requests = self._runner, len(drafting.slots)
+        batch = self._prepare_proposing(drafting)
         tokens = self._tokens[:requests].copy_(self._inputs.tokens(requests))
         if self._joint:
-            self._features[:requests] = self._features[upload(last_rows, runner.device)]
+            last_rows = drafting.moved_on(drafting.last_rows, runner.device)
+            self._features[:requests] = self._features[last_rows]
         runner.graphs.run(_PROPOSING, batch.rows, self._propose)
-        # With the noise that the target will use, a draft is kept whenever the two nearly agree.
-        sampler, drafts = runner.sampler, tokens.new_empty(count, requests)
-        rows = sampler.prepare(slots, positions + 1, count) if sampler else None
-        for step in range(count):
+        draws, drafts = self._draws(drafting), tokens.new_empty(drafting.depth, requests)
+        for step in range(drafting.depth):
             if step > 0:
                 batch = self._advance(batch, step)
                 runner.graphs.run(_PROPOSING, batch.rows, self._propose)
-            if sampler and rows:
-                drawn = sampler.draw(self._logits[:requests], rows.draws, step)
+            if runner.sampler:
+                drawn = runner.sampler.draw(self._logits[:requests], draws, step)
                 torch.clamp(drawn, min=0, out=tokens)
             runner.collectives.broadcast(tokens)
             drafts[step] = tokens
@@ -119,6 +116,29 @@ class ModelDrafter(Drafter):
             return _FOLLOWING
         self._prepare(batch)
         return f"{_FOLLOWING} {batch.kind}"
+
+    def _prepare_proposing(self, drafting: Drafting) -> AttentionBatch:
+        """The passes are a run of decodes, which is planned for any count of accepted drafts."""
+        starts = drafting.positions - 1 if self._joint else drafting.positions
+        plan = decode_plan(drafting.slots, starts, steps=drafting.most_accepted + drafting.depth)
+        batch = self._inputs.load(plan, self._runner.graphs.rows_for(_PROPOSING, len(starts)))[0]
+        self._prepare(batch)
+        if drafting.accepted is None:
+            return batch
+        self._inputs.skip_ahead(drafting.accepted, drafting.depth)
+        moved = [g.backend.skip_ahead(batch, drafting.accepted) for g in self._groups.values()]
+        # A backend that advances on the host knows the true starts, which are the greatest.
+        return max(moved, key=lambda each: each.starts.sum())
+
+    def _draws(self, drafting: Drafting) -> Draws | None:
+        """With the target's own noise, a draft is kept whenever the two models nearly agree."""
+        sampler, steps = self._runner.sampler, drafting.most_accepted + drafting.depth
+        if sampler is None:
+            return None
+        draws = sampler.prepare(drafting.slots, drafting.positions + 1, steps).draws
+        if draws is None or drafting.accepted is None:
+            return draws
+        return draws._replace(keys=skip_steps(draws.keys, drafting.accepted, drafting.depth))
 
     def _prepare(self, batch: AttentionBatch) -> None:
         for group in self._groups.values():

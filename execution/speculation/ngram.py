@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attention.interface import AttentionBatch
+from contracts.arithmetic import ceil_div
 from contracts.speculation import SpeculativeConfig
 from execution.speculation.drafter import Drafter, Drafting
 from gpu_ops.transfer import upload
@@ -33,8 +34,9 @@ class NgramDrafter(Drafter):
         self._runner.pool.draft_pages.view(-1)[slot_mapping] = inputs.tokens(rows)
 
     def propose(self, drafting: Drafting) -> tuple[Tensor, np.ndarray]:
-        runner, longest = self._runner, int(drafting.positions.max()) + 1
-        requests = upload(np.stack([drafting.slots, drafting.positions], 1), runner.device).long()
+        runner, longest = self._runner, int(drafting.positions.max()) + drafting.most_accepted + 1
+        positions = drafting.moved_on(drafting.positions, runner.device)
+        requests = torch.stack([upload(drafting.slots, runner.device).long(), positions], dim=1)
         parts = requests.split(max(1, _SEARCHED_AT_A_TIME // longest))
         drafts = torch.cat([self._search(part, longest, drafting.depth) for part in parts], 1)
         runner.collectives.broadcast(drafts)  # After a fault, the ranks' caches may differ.
@@ -43,7 +45,7 @@ class NgramDrafter(Drafter):
     def _search(self, requests: Tensor, longest: int, count: int) -> Tensor:
         inputs, cache = self._runner.inputs, self._runner.pool.draft_pages[0, :, :, 0]
         slots, positions = requests.unbind(1)
-        blocks = inputs.tables[0][slots, : longest // cache.shape[1] + 1]
+        blocks = inputs.tables[0][slots, : ceil_div(longest, cache.shape[1])]
         tokens = cache[blocks].flatten(1)
         tokens.scatter_(1, positions[:, None], inputs.last_sampled[slots, None])
         return continuations(tokens, positions[:, None], self._lengths, count).T

@@ -52,11 +52,13 @@ class Speculator:
         self._positions, self._last_positions, self._last_rows = np.zeros(
             (3, setup.settings.max_num_seqs), np.int64
         )
+        self._proposed: np.ndarray | None = None  # each slot's drafts, if any have been made since
 
     # Plans without drafts.
 
     def settle(self, plan: StepPlan) -> StepPlan:
         """The plan with its true starts. Each of its steps must then be followed."""
+        self._proposed = None
         for new_request in plan.new_requests:
             self._last_positions[new_request.slot] = new_request.max_length - 2
         slots, counts = np.asarray(plan.slots), np.asarray(plan.counts)
@@ -96,39 +98,58 @@ class Speculator:
         tokens: list[int] = []
         for _ in range(plan.steps):
             drafted, kept = np.zeros((2, len(slots)), np.int64)
-            going = np.flatnonzero(self._positions[slots] <= self._last_positions[slots])
+            going = np.flatnonzero(self._room(slots) >= 0)
             if len(going):
-                drafted[going] = self._draft(slots[going], wanted[going])
-                kept[going] = self._verify(slots[going], drafted[going], tokens, pending)
+                drafted[going] = self._take_drafts(slots[going], wanted[going])
+                rows = VerifiedRows(slots[going], self._positions[slots[going]], drafted[going])
+                kept[going] = self._verify(rows, wanted.max(), tokens, pending)
             pending.drafted += drafted.tolist()
             pending.kept += kept.tolist()
         if runner.sampler:
             pending.tokens = torch.tensor(tokens)
 
-    def _draft(self, slots: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """Leave each request's drafts in `StepInputs.drafts`, and return how many it has."""
-        positions, last_rows = self._positions[slots], self._last_rows[slots]
-        room = self._last_positions[slots] - positions
-        drafts = np.minimum(wanted, room) * (last_rows != _NO_ROW)
+    def _room(self, slots: np.ndarray) -> np.ndarray:
+        """How many drafts fit before each answer's greatest length. Negative once it is there."""
+        return self._last_positions[slots] - self._positions[slots]
+
+    def _take_drafts(self, slots: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """How many each request will verify. They are made now, unless the last step made them."""
+        positions, room = self._positions[slots], self._room(slots)
+        if self._proposed is None:
+            depth = int(np.minimum(wanted, room).max())
+            chosen = slots[(room >= depth) & (self._last_rows[slots] != _NO_ROW)]
+            drafting = Drafting(chosen, self._positions[chosen], self._last_rows[chosen], depth)
+            self._proposed = self._propose(drafting)
+        drafts = np.minimum(wanted, self._proposed[slots])
         if self._states:  # A step must end where a snapshot is due, and not go past it.
             due = self._runner.state_copier.next_snapshots(slots)
             drafts = np.minimum(drafts, due - positions - 1)
-        count = int(drafts.max())
-        drafts[room < count] = 0  # The drafter makes the same number for all.
-        if count:
-            chosen = np.flatnonzero(drafts)
-            drafting = Drafting(slots[chosen], positions[chosen], last_rows[chosen], count)
-            tokens, found = self.drafter.propose(drafting)
-            self._inputs.drafts[:count, upload(drafting.slots, tokens.device)] = tokens
-            drafts[chosen] *= found
         return drafts
 
+    def _propose(self, drafting: Drafting) -> np.ndarray:
+        """Leave the drafts in `StepInputs.drafts`, and return how many each slot has."""
+        counts = np.zeros_like(self._positions)
+        if drafting.depth and len(drafting.slots):
+            tokens, found = self.drafter.propose(drafting)
+            self._inputs.drafts[: drafting.depth, upload(drafting.slots, tokens.device)] = tokens
+            counts[drafting.slots[found]] = drafting.depth
+        return counts
+
+    def _propose_early(self, rows: VerifiedRows, accepted: Tensor, depth: int) -> np.ndarray | None:
+        """Queue the next step's drafting, so that the device has work while the host catches up."""
+        slots, most = rows.slots[rows.first], int(rows.drafts.max())
+        if self._room(slots).min() < 1 + most + depth:
+            return None  # Near an answer's end, the true positions decide how many drafts fit.
+        drafting = Drafting(slots, self._positions[slots] + 1, rows.first, depth)
+        return self._propose(
+            drafting._replace(accepted=accepted, most_accepted=most) if most else drafting
+        )
+
     def _verify(
-        self, slots: np.ndarray, drafts: np.ndarray, tokens: list[int], pending: PendingStep
+        self, rows: VerifiedRows, next_depth: int, tokens: list[int], pending: PendingStep
     ) -> np.ndarray:
         """Add the step's tokens to `tokens`, and return how many each request has got."""
-        runner, sampler = self._runner, self._runner.sampler
-        rows = VerifiedRows(slots, self._positions[slots], drafts)
+        runner, sampler, slots = self._runner, self._runner.sampler, rows.slots[rows.first]
         logits, given = self._forward(rows), self._inputs.tokens(len(rows))
         if sampler:
             sampled, stuck = acceptance.sample_rows(sampler, logits, rows, given)
@@ -140,6 +161,7 @@ class Speculator:
         self.drafter.follow(runner.batches[0], sampled)
         own_slots, first_rows = upload(np.stack([slots, rows.first]), runner.device)
         self._inputs.last_sampled[own_slots] = sampled[first_rows + accepted_on_device]
+        self._proposed = self._propose_early(rows, accepted_on_device, int(next_depth))
 
         accepted, samples = np.split(outcome.wait(), [len(slots)])
         kept = rows.kept(accepted)
@@ -198,9 +220,8 @@ class Speculator:
     def warm_up(self, plan: StepPlan) -> None:
         """Use every kernel, for the requests of a made-up plan that has just been launched."""
         slots = np.asarray(plan.slots)
-        drafts = np.ones_like(slots)
-        self._draft(slots, drafts)
-        self._verify(slots, drafts, [], PendingStep(plan, self._runner.device))
+        rows = VerifiedRows(slots, self._positions[slots], np.ones_like(slots))
+        self._verify(rows, 1, [], PendingStep(plan, self._runner.device))
 
     def capture_beside(self) -> None:
         """Capture the graphs that go with the target's for the step that is prepared."""

@@ -108,7 +108,7 @@ def load_kernels(runner: Runner) -> None:
 def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
     for plan in plans:
         runner.launch(plan).wait()
-    if runner.speculator and min(runner.setup.step_tokens, runner.setup.context) > 3:
+    if runner.speculator and min(runner.setup.step_tokens, runner.setup.context) > 4:
         for requests in sorted({1, min(2, runner.setup.settings.max_num_seqs)}):
             plan = made_up_plan(runner, [(0, 1)] * requests)
             runner.launch(plan).wait()

@@ -157,6 +157,8 @@ class SchedulerLink:
 
     def _take(self, reply: Collected) -> None:
         self._metrics.stepped(reply.step_sizes, reply.preemptions)
+        if reply.drafts:
+            self._metrics.drafted(reply.drafts)
         self.open_elsewhere = reply.open_elsewhere
         for routing_keys in reply.prefixes:
             self._prefixes.add(routing_keys)

@@ -176,3 +176,17 @@ def test_decodes_advance_without_being_prepared_again(backend, window):
 
     attention.prepare = prepare_earlier_and_advance
     assert attention_error(attention, [(5, 1), (18, 1), (700, 1)], window) < TOLERANCE[HALF]
+
+
+def test_decodes_skip_ahead_by_counts_on_the_device(backend):
+    attention, counts = backend(ODD), np.array([4, 0, 15], np.int32)
+    prepare = attention.prepare
+
+    def prepare_earlier_and_skip(batch):
+        attention.prepare = prepare
+        prepare(earlier := replace(batch, starts=batch.starts - counts - 1))
+        moved = attention.skip_ahead(earlier, torch.tensor(counts, device=batch.tables.device))
+        attention.advance(moved.advanced())
+
+    attention.prepare = prepare_earlier_and_skip
+    assert attention_error(attention, [(5, 1), (18, 1), (700, 1)], 0) < TOLERANCE[HALF]

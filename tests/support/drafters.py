@@ -18,6 +18,19 @@ def fixed(drafts, **config):
     return config | {"num_speculative_tokens_per_batch_size": [[1, 256, drafts]]}
 
 
+def write_pair(folder, method):
+    """A target, and the `speculative_config` of a drafter for it."""
+    target = models.write_model(folder, "qwen3.5" if method == "mtp" else "llama")
+    config = {"method": method, "prompt_lookup_max": 1}
+    if method == "mtp":
+        add_mtp(target)
+    elif method == "eagle3":
+        config["model"] = str(write_eagle3(folder / "drafter", target))
+    elif method == "draft_model":
+        config |= {"model": str(target), "quantization": "fp8"}
+    return target, config
+
+
 def write_eagle3(folder, target, speculators=False, **options):
     """In its authors' format, with no embedding, or in the speculators library's, with one."""
     layer = json.loads((target / "config.json").read_text())

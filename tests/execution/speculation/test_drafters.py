@@ -21,7 +21,8 @@ from tests.support.local_engine import LocalEngine
 from tests.support.local_group import generate_in_group
 
 PROMPTS = [models.random_tokens(length, seed=length) for length in (45, 6)]
-SAMPLINGS = [Sampling(), Sampling(temperature=2, seed=5)]
+# At such a temperature the noise decides, so even a random drafter is often right.
+SAMPLINGS = [Sampling(), Sampling(temperature=30, seed=5)]
 OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4}
 
 
@@ -44,20 +45,22 @@ def check_drafter(target, config, reference):
         drafts, found = propose(drafting)
         sampler.draw, logits = draw, torch.stack(drawn_from, 1)
         drawn_from.clear()
+        positions = drafting.moved_on(drafting.positions, DEVICE).tolist()
         for row, slot in enumerate(drafting.slots):
-            proposals.append(
-                (numbers[slot], drafting.positions[row], drafts[:, row].tolist(), logits[row])
-            )
+            proposals.append((numbers[slot], positions[row], drafts[:, row].tolist(), logits[row]))
         return drafts, found
 
     drafter.propose = recording
-    answers = engine.generate(PROMPTS, 14, SAMPLINGS)
-    assert answers == LocalEngine(target, DEVICE.type, **OPTIONS).generate(PROMPTS, 14, SAMPLINGS)
+    answers = engine.generate(PROMPTS, 24, SAMPLINGS)
+    plain = LocalEngine(target, DEVICE.type, **OPTIONS)
+    assert answers == plain.generate(PROMPTS, 24, SAMPLINGS)
     assert len(proposals) >= 6
-    for number, position, drafts, logits in proposals[:2] + proposals[-4:]:
+    for number, position, drafts, logits in proposals[:2] + proposals[3::3]:
         tokens = (PROMPTS[number] + answers[number])[: position + 1]
         torch.testing.assert_close(logits, reference(tokens, drafts), atol=2e-3, rtol=2e-3)
-    return engine.planner.drafting.counts
+    counts = engine.planner.drafting.counts
+    assert counts.accepted_by_position[0] > 0
+    return counts
 
 
 @pytest.fixture(scope="module")
@@ -148,13 +151,7 @@ def test_ngram_finds_the_answer_in_a_cached_prompt(llama):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "mtp"])
 def test_tensor_parallel_ranks_draft_together(tmp_path, method):
-    target = models.write_model(tmp_path, "qwen3.5" if method == "mtp" else "llama")
-    config = {"method": method, "prompt_lookup_max": 1}
-    if method == "mtp":
-        drafters.add_mtp(target)
-    elif method != "ngram":
-        is_eagle = method == "eagle3"
-        config["model"] = str(drafters.write_eagle3(target / "e", target) if is_eagle else target)
+    target, config = drafters.write_pair(tmp_path, method)
     case = PROMPTS, 30, [SAMPLINGS[0], replace(SAMPLINGS[1], allowed_tokens=(7, 8, 9))]
     answers = generate_in_group(target, 2, 1, *case, speculative_config=fixed(3, **config))
     assert answers == LocalEngine(target).generate(*case)

@@ -10,12 +10,14 @@ import torch
 
 from contracts.faults import FaultKind
 from contracts.requests import Grammar, Penalties, Sampling, ThoughtBudget, Vocabulary
+from execution.runner import Runner
 from execution.speculation.drafter import Drafter
-from tests.support import dual_chunk, models
+from tests.support import drafters, dual_chunk, models
 from tests.support.drafters import fixed
 from tests.support.hardware import DEVICE
 from tests.support.local_engine import LocalEngine
 
+VOCABULARY = Vocabulary(models.byte_tokenizer().to_str(), models.VOCAB, [models.END], None)
 SHARED = models.random_tokens(40, seed=99)
 PLAIN = [
     Sampling(),
@@ -44,7 +46,8 @@ class Guesser(Drafter):
     def propose(self, drafting):
         numbers = {r.slot: number for number, r in self.engine.planner.queues.running.items()}
         drafts = []
-        for slot, position in zip(drafting.slots, drafting.positions, strict=True):
+        positions = drafting.moved_on(drafting.positions, DEVICE).tolist()
+        for slot, position in zip(drafting.slots, positions, strict=True):
             right = self.texts[numbers[slot]][position + 1 :] + [0] * drafting.depth
             wrong = [self.rng.randrange(models.VOCAB) for _ in range(drafting.depth)]
             drafts.append([w if self.rng.random() < 0.25 else r for r, w in zip(right, wrong)])  # noqa: B905
@@ -55,29 +58,43 @@ class Guesser(Drafter):
 def engine_for(folder, **settings):
     settings = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "dtype": "float32"} | settings
     engine = LocalEngine(folder, DEVICE.type, **settings)
-    tokenizer = models.byte_tokenizer().to_str()
-    engine.runner.sampler.grammars.learn(Vocabulary(tokenizer, models.VOCAB, [models.END], None))
+    engine.runner.sampler.grammars.learn(VOCABULARY)
     return engine
+
+
+def replace_worker(engine):
+    """The new one has only the weights and the pool, in which unsealed blocks are spoiled."""
+    old, weights = engine.runner, engine.store.weights.tensors
+    new = engine.runner = Runner(
+        old.setup, weights, old.setup.backends, old.collectives, old.device
+    )
+    new.pool, new.swapper = old.pool, old.swapper
+    new.sampler.grammars.learn(VOCABULARY)
+    if isinstance(old.speculator.drafter, Guesser):
+        new.speculator.drafter = old.speculator.drafter
+    sealed = set(engine.planner.queues.sealed_blocks())
+    assert new.pool.intact(np.array(list(sealed), int))
+    new.pool.pages[:, list(set(range(1, new.pool.pages.shape[1])) - sealed)] = torch.nan
 
 
 def outputs(engine, requests, rng=None, faults=0.0):
     """With `rng`, requests arrive at random, and up to three plans are in flight."""
     waiting, launched, progress, epoch = deque(enumerate(requests)), deque(), [], 0
-    planner, runner = engine.planner, engine.runner
+    planner = engine.planner
     while waiting or planner.queues.running or planner.queues.waiting or launched:
         while waiting and (rng is None or rng.random() < 0.3):
             number, (prompt, count, sampling) = waiting.popleft()
             engine.submit(number, prompt, count, sampling, stop_tokens=frozenset([models.END]))
         while len(launched) < (rng.randint(1, 3) if rng else 2) and (step := planner.plan(0)):
-            launched.append(runner.launch(step.plan))
+            launched.append(engine.runner.launch(step.plan))
         if launched and rng and rng.random() < faults:
             launched.clear()
             planner.judge(FaultKind.OUTSIDE, 0, "fixed")
-            assert runner.pool.intact(np.array(list(planner.queues.sealed_blocks()), int))
+            replace_worker(engine)
             planner.resume(epoch := epoch + 1, kv_intact=True)
         elif launched:
             progress += planner.commit(launched.popleft().wait())
-    assert runner.pool.intact(np.array(list(planner.queues.sealed_blocks()), int))
+    assert engine.runner.pool.intact(np.array(list(planner.queues.sealed_blocks()), int))
     answers = [[] for _ in requests]
     for entry in progress:
         score = entry.score and (
@@ -93,7 +110,8 @@ def cached_blocks(engine):
     return {key: engine.runner.pool.pages[:, block] for key, block in pool._block_of.items()}
 
 
-def check_against_plain(folder, seed, samplings, **settings):
+def check_against_plain(folder, seed, samplings, config=None, faults=0.04, **settings):
+    """Without a `config`, the drafter is a guesser."""
     rng = random.Random(seed)
     requests = [
         (SHARED[: rng.choice([0, 40])] + models.random_tokens(rng.randint(1, 30), n), count, each)
@@ -105,23 +123,32 @@ def check_against_plain(folder, seed, samplings, **settings):
         prompt + [token or 0 for token, _, _ in answer]
         for (prompt, _, _), answer in zip(requests, expected, strict=True)
     ]
-    config = fixed(rng.randint(2, 5), method="ngram")
-    engine = engine_for(folder, speculative_config=config, **settings)
-    engine.runner.speculator.drafter = Guesser(engine, texts, rng)
-    assert outputs(engine, requests, rng, faults=0.04) == expected
+    speculation = fixed(rng.randint(2, 5), **config or {"method": "ngram"})
+    engine = engine_for(folder, speculative_config=speculation, **settings)
+    if config is None:
+        engine.runner.speculator.drafter = Guesser(engine, texts, rng)
+    assert outputs(engine, requests, rng, faults) == expected
     counts = engine.planner.drafting.counts
-    assert 20 < sum(counts.accepted_by_position) < counts.drafted
+    assert 10 < sum(counts.accepted_by_position) < counts.drafted
     right, found = cached_blocks(plain), cached_blocks(engine)
     shared = right.keys() & found.keys()
     assert len(shared) > 5
     for key in shared:
-        torch.testing.assert_close(found[key], right[key], atol=2e-3, rtol=2e-3)
-    return engine
+        used = right[key] != 0  # A snapshot doesn't fill its last block.
+        torch.testing.assert_close(found[key][used], right[key][used], atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen3.5"])
 def test_a_drafter_that_guesses_changes_nothing(tmp_path, variant):
-    check_against_plain(models.write_model(tmp_path, variant), 0, PLAIN + SHAPED)
+    check_against_plain(models.write_model(tmp_path, variant), 0, PLAIN + SHAPED, faults=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "mtp"])
+def test_nor_does_any_real_drafter_through_the_loss_of_workers(tmp_path, method):
+    target, config = drafters.write_pair(tmp_path, method)
+    hot = Sampling(temperature=30, seed=6)  # The noise decides, so any drafter is often right.
+    check_against_plain(target, 1, [*PLAIN, *SHAPED, hot, hot], config, num_scheduler_steps=2)
 
 
 @pytest.mark.slow

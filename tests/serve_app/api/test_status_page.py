@@ -35,6 +35,7 @@ STATUS = {
         {"role": "standby", "attention": "vllm_flash_attn", **WORKER},
     ],
     "prefills": [{"computed": 1, "tokens": 2}],
+    "drafts": {"rounds": 2, "verified": 8, "accepted": 6},
     **LOAD,
     "incidents": [{"cause": "worker 0 failed: " + "CUDA_ERROR_ILLEGAL_ADDRESS" * 3, **INCIDENT}],
 }
@@ -155,7 +156,7 @@ def test_a_wrong_key_is_told_so_and_the_right_one_may_be_any_text(page, mock):
     ],
 )
 def test_no_figure_outlives_the_server(page, mock, field, value, shown):
-    live = ["0", "7", "3", "25.0%", "50%", "ready"]
+    live = ["0", "7", "3", "25.0%", "50%", "75%", "ready"]
     expect(page.locator("dd")).to_have_text(live)
     setattr(mock, field, value)
     expect(page.locator("header")).to_contain_text(shown)
