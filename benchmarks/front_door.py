@@ -49,7 +49,7 @@ class SleepingEngine:
         from serve_app.replica_start import model_file_reader
 
         scheduler, self.worker = spawn(Scheduler, settings), spawn(SleepingWorker)
-        model = model_file_reader(False).submit(read_model_spec, settings)
+        model = model_file_reader([settings]).submit(read_model_spec, settings)
         capacity, arrivals = Capacity(50_000, 32_768), Path(settings.model, "arrivals")
         GROUP.map_arrivals(arrivals, "w+")
         await scheduler.configure.remote(capacity, GROUP.cost)

@@ -89,7 +89,7 @@ class Engine:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         configure_replica_logging("Engine")
         # The actors start while the model's files are read.
-        loop, reader = asyncio.get_running_loop(), model_file_reader(settings.trust_remote_code)
+        loop, reader = asyncio.get_running_loop(), model_file_reader([settings])
         model = loop.run_in_executor(reader, read_model_spec, settings)
         vocabulary = loop.run_in_executor(reader, _read_vocabulary, settings)
         self._reporter = reporter = EngineReporter(settings)

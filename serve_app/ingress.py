@@ -49,7 +49,7 @@ class Ingress:
         self._settings = settings = _with_local_key(engines[0][0])
         follows_requests = settings.enable_log_requests or settings.otlp_traces_endpoint
         self._request_log = RequestLog(settings) if follows_requests else None
-        reader = model_file_reader(any(model.trust_remote_code for model, _ in engines))
+        reader = model_file_reader([model for model, _ in engines])
 
         def needs_handle(model: Settings) -> bool:
             """An engine's only tells Serve's autoscaler of its load."""

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from actors.base import import_large
 from contracts.logs import LogFormatter, configure_logging
+from contracts.settings import Settings
+from modeling.checkpoint.files import read_config
 
 
 def configure_replica_logging(role: str) -> None:
@@ -17,19 +19,29 @@ def configure_replica_logging(role: str) -> None:
             handler.setFormatter(LogFormatter(role))
 
 
-def model_file_reader(trusts_remote_code: bool) -> ThreadPoolExecutor:
+def model_file_reader(models: list[Settings]) -> ThreadPoolExecutor:
     """A thread for reading configs and tokenizers. Importing transformers takes it seconds."""
     reader = ThreadPoolExecutor(1, "model-files")
-    if not trusts_remote_code:  # such code may need torch
-        reader.submit(_import_transformers_without_torch)
+    reader.submit(_import_transformers, models)
     return reader
 
 
-def _import_transformers_without_torch() -> None:
-    """Configs and tokenizers need none, but transformers takes seconds to load it if it can."""
+def _import_transformers(models: list[Settings]) -> None:
+    """Configs and tokenizers need no torch, but transformers takes seconds to load it if it can."""
+    if any(map(_needs_torch, models)):
+        return
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if sys.modules.setdefault("torch", None) is None:  # type: ignore[arg-type]
         try:
             import_large("transformers")
         finally:
             del sys.modules["torch"]
+
+
+def _needs_torch(model: Settings) -> bool:
+    """A model's own code may, and so do the classes of a vision tower."""
+    if model.trust_remote_code:
+        return True
+    if model.runner == "pooling" or not model.max_images:
+        return False
+    return "vision_config" in read_config(model)

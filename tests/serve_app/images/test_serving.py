@@ -1,6 +1,8 @@
 """Images from end to end: a trained model, and a real server through faults."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,12 +15,25 @@ from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.python.generation import generate
 from tests.support.local_engine import LocalEngine
 from tests.support.scripted import scripted_engine
-from tests.support.server import Server
-from tests.support.vision import Idefics3ImageProcessorPil, Seeing, image_part, picture
+from tests.support.server import ROOT, Server
+from tests.support.vision import FAMILIES, Idefics3ImageProcessorPil, Seeing, image_part, picture
 
 pytestmark = pytest.mark.slow
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+AS_A_REPLICA = """
+import sys, PIL.Image
+from contracts.settings import Settings
+from modeling.checkpoint.files import read_model_spec
+from serve_app.replica_start import model_file_reader
+
+models = [Settings(model=folder) for folder in sys.argv[1:]]
+reader = model_file_reader(models)
+for settings in models:
+    if tower := reader.submit(read_model_spec, settings).result().tower:
+        assert tower.process(tower.processor(), PIL.Image.new("RGB", (72, 48)), str).images
+print("torch" in sys.modules)
+"""
 
 
 def test_smolvlm_describes_a_picture_with_transformers_greedy_tokens():
@@ -54,8 +69,21 @@ def test_smolvlm_describes_a_picture_with_transformers_greedy_tokens():
     assert "circle" in tokenizer.decode(answer).lower()
 
 
-def test_images_outlive_a_killed_worker_and_a_killed_kv_manager(tmp_path, family="gemma3"):
-    model, pictures, length = Seeing(tmp_path, family), [picture(), picture(seed=1)], 400
+def test_a_replica_loads_torch_only_for_a_tower(tiny, tmp_path):
+    """It takes a new process, since transformers looks for torch only once."""
+
+    def loads_torch(*folders):
+        command = [sys.executable, "-c", AS_A_REPLICA, *folders]
+        return subprocess.check_output(command, cwd=ROOT, text=True) == "True\n"
+
+    assert not loads_torch(tiny)
+    assert loads_torch(tiny, *(Seeing(tmp_path / name, name).folder for name in FAMILIES))
+
+
+def test_images_outlive_a_killed_worker_and_a_killed_kv_manager(
+    tmp_path,
+):
+    model, pictures, length = Seeing(tmp_path, "qwen3.5"), [picture(), picture(seed=1)], 400
     _, expected, _ = model.expected("<s>user\n{}{}</s><s>assistant\n", pictures, length)
     messages = [{"role": "user", "content": list(map(image_part, pictures))}]
     options = {"ignore_eos": True, "return_token_ids": True}
