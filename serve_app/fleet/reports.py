@@ -1,7 +1,7 @@
 """What the replicas of an application tell each other about themselves."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from actors.supervision.incidents import MAX_INCIDENTS, timestamp
@@ -36,7 +36,7 @@ class History:
         for entry in new:
             if entry.lost and entry.key not in entries:
                 losses[entry.lost] += 1
-            entries[entry.key] = max(entry, entries.get(entry.key, entry), key=_completeness)
+            entries[entry.key] = _joined(entry, entries.get(entry.key, entry))
         in_order = sorted(entries.values(), key=lambda entry: (entry.incident.time, entry.key))
         return History(tuple(in_order[-MAX_INCIDENTS:]), losses)
 
@@ -47,11 +47,18 @@ class History:
         return History(entries, self.losses | other.losses | listed)
 
 
-def _completeness(entry: Entry) -> tuple[int, str, str, str]:
+def _joined(one: Entry, other: Entry) -> Entry:
+    """Whoever killed a silent replica knows why. To the other witnesses it merely died."""
+    entry = max(one, other, key=_completeness)
+    cause = max(one.incident.cause, other.incident.cause, key=lambda cause: (len(cause), cause))
+    return entry._replace(incident=replace(entry.incident, cause=cause))
+
+
+def _completeness(entry: Entry) -> tuple[int, str, str]:
     """Of several accounts, that of the longest pause counts. The rest only breaks ties."""
     incident = entry.incident
     pause = -1 if incident.pause_ms is None else incident.pause_ms
-    return pause, incident.time, incident.cause, incident.action
+    return pause, incident.time, incident.action
 
 
 class AdapterEntry(NamedTuple):
