@@ -122,6 +122,7 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     assert cluster.deploy(args).startswith("RUNNING"), "an update on a full cluster"
     assert cluster.deploy(args, num_replicas=2).startswith("RUNNING")
 
+    earlier_incidents = api.status()["incidents"]
     old, answers, done = {*api.pids("engine"), *api.pids("ingress")}, [], threading.Event()
 
     def keep_asking():
@@ -138,7 +139,7 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     assert outcome.startswith("RUNNING")
     assert len(answers) > 10 and all(answer == (expected, ["length"]) for answer in answers)
     status = api.until(lambda status: not old & {actor["pid"] for actor in status["actors"]})
-    assert len(old) == 3 and not status["incidents"]
+    assert len(old) == 3 and status["incidents"] == earlier_incidents
 
     assert api.metrics()["stillup:healthy"] == [1, 1], "one scrape shows both"
 

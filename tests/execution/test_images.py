@@ -21,7 +21,7 @@ from tests.modeling.test_quantization import FORMATS
 from tests.support.adapters import adapt, local_adapter
 from tests.support.drafters import fixed
 from tests.support.hardware import GPU, needs_gpu
-from tests.support.local_engine import LocalEngine
+from tests.support.local_engine import LocalEngine, fill_slot
 from tests.support.local_group import local_group
 from tests.support.logs import logged
 from tests.support.quantized import quantize
@@ -64,6 +64,10 @@ class Engine(LocalEngine):
             while len(launches) < 2 and (step := self.planner.plan(0)):
                 self.steps.append(step)
                 launches.append(self.runner.launch(step.plan))
+            if slot := self.planner.queues.adapters.next_load():
+                fill_slot(self.store, slot)
+                self.planner.queues.adapters.end_load(slot, succeeded=True)
+                continue
             if not launches:
                 break
             if turn in fault_at:
@@ -146,10 +150,9 @@ def test_an_adapter_on_a_model_that_sees(tmp_path):
     engine.serve((TWO, PICTURES), adapter=local_adapter(tmp_path / "adapter", engine.settings))
 
 
-@pytest.mark.parametrize("parts", [("language",), ("language", "vision_tower")])
-def test_a_quantized_checkpoint_with_its_tower_quantized_or_not(seeing, tmp_path, parts):
+def test_a_quantized_text_model_sees(seeing, tmp_path):
     def wanted(module):
-        return module.startswith(parts) and module.endswith(("_proj", "fc1"))
+        return module.startswith("language") and module.endswith("_proj")
 
     model, answers = seeing("gemma3"), []
     for folder in quantize(model.folder, tmp_path, FORMATS["fp8"], wanted):
@@ -160,6 +163,12 @@ def test_a_quantized_checkpoint_with_its_tower_quantized_or_not(seeing, tmp_path
         answers.append([progress.score.logprob for progress in engine.progress()])
         assert not warnings
     assert answers[0] == pytest.approx(answers[1], abs=1e-3)
+
+
+def test_a_quantized_tower_is_refused(seeing, tmp_path):
+    folder, _ = quantize(seeing("gemma3").folder, tmp_path, FORMATS["fp8"])
+    with pytest.raises(StartupError, match=r"vision_tower.*float8.* add --language-model-only"):
+        LocalEngine(folder)
 
 
 def test_a_tower_that_cannot_be_loaded_says_how_to_do_without(seeing, tmp_path):

@@ -89,7 +89,7 @@ def test_a_row_that_yields_no_token_harms_no_other(engine, monkeypatch):
     logits[:, A], logits[:, B] = 9, 5
     rows = sampler.prepare(slots, np.array([1, 1]), steps=2)
     with monkeypatch.context() as patch:
-        patch.setattr(sampler, "_draw", lambda *_: drawn)
+        patch.setattr(sampler, "draw", lambda *_: drawn)
         tokens = sampler.sample(logits, rows, 0)
     sampler.score(logits, tokens, rows, scores := PendingScores())
     assert list(scores)[1].top_tokens == [A]

@@ -7,7 +7,7 @@ from serve_app.api.routes import build_routes
 
 def test_a_client_that_hangs_up_before_its_body_is_read_raises_nothing():
     settings, sent = parse_settings({"model": "any"}), []
-    routes = build_routes(settings, MagicMock(), monitor=None, store=None)
+    routes = build_routes(settings, MagicMock(), monitor=None, store=None, encodings=None)
     scope = {"type": "http", "method": "POST", "path": "/v1/completions"}
     scope |= {"headers": [], "query_string": b""}
 

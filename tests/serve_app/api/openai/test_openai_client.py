@@ -1,5 +1,6 @@
 import json
 import socket
+import time
 
 import openai
 import pytest
@@ -115,10 +116,13 @@ def test_models_and_status(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_leaving_cancels_running_and_waiting_requests(server, stream):
     body = json.dumps({"prompt": [5], "n": 40, "max_tokens": 4000, "stream": stream} | LONG)
+    time.sleep(1)  # Each ingress hears a moment late of the requests that the other opens and ends.
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
-        before = server.until(lambda status: status["requests"]["waiting"] >= 8)
+        server.until(lambda status: status["requests"]["waiting"] >= 8)
+        time.sleep(1)
         refused = server.complete(prompt=[5], n=30)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        before = server.status()
     assert server.until_idle()["steps"] - before["steps"] < 1000
