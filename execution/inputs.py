@@ -103,9 +103,14 @@ class StepInputs:
         rows.copy_(tables[step])
 
     def skip_ahead(self, counts: Tensor, steps: int) -> None:
-        """Leave `steps` of the loaded run: for each row, those after its first `counts`."""
+        """Leave `steps` of the loaded run: for each row, those after its first `counts`.
+
+        The first of them takes the plan's tokens.
+        """
         rows, tables = self._run
-        self._run = rows[: len(counts)], skip_steps(tables, counts, steps)
+        later = skip_steps(tables, counts, steps)
+        later[0][:, _TOKEN] = tables[0][: len(counts), _TOKEN]
+        self._run = rows[: len(counts)], later
         self.advance(0)
 
     @property

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attention.cache_group import attention_groups
+from attention.cache_group import AttentionGroup, attention_groups
 from attention.interface import AttentionBatch, StepKind
 from contracts.steps import StepPlan
 from execution.adapters import RankAdapters
@@ -62,6 +62,8 @@ class Runner:
             setup, backends, device, max_rows, self.inputs.table_width
         )
         self.attention_groups = attention_groups(self.groups)
+        # Other kinds of group work out more on the host than a backend's `skip_ahead` can mend.
+        self.can_skip_ahead = all(type(group) is AttentionGroup for group in self.groups.values())
         self._adapters: RankAdapters | None = None
         if settings.enable_lora:
             self._adapters = RankAdapters(setup, weights[SLOTS_TENSOR], max_rows)
@@ -147,6 +149,12 @@ class Runner:
         if self._adapters:
             self._adapters.prepare(plan.new_requests, self._batch)
         return self._batch
+
+    def skip_ahead(self, counts: Tensor) -> None:
+        """Move each row of the prepared run on by its count, which is known only on the device."""
+        self.inputs.skip_ahead(counts, steps=1)
+        for number, group in self.attention_groups.items():
+            group.backend.skip_ahead(self.batches[number], counts)
 
     @property
     def _has_adapters(self) -> bool:

@@ -66,10 +66,8 @@ def make_speculative_run(step: Step, steps: int, drafts: array, queues: RequestQ
     """The same with drafts, if the pool has room for them. The workers end each answer in time."""
     most, requests = max(drafts), step.requests
     steps = min(steps, max(each.request.submission.max_length - each.planned for each in requests))
-    # The last step also makes the drafts of the step after it.
-    while (
-        steps > 0 and _blocks_missing(step, steps * (1 + most) - 1 + most) > queues.pool.available
-    ):
+    # The last step also drafts and prepares the step after it.
+    while steps > 0 and _blocks_missing(step, (steps + 1) * (1 + most) - 1) > queues.pool.available:
         steps //= 2
     if steps > 0:
         step.plan.drafts = drafts
@@ -77,10 +75,11 @@ def make_speculative_run(step: Step, steps: int, drafts: array, queues: RequestQ
 
 
 def _lengthen(step: Step, steps: int, drafts: int) -> None:
+    next_step = 1 + drafts if drafts else 0
     for running in step.requests:
         running.planned += steps - 1
         running.drafts_in_flight += steps * drafts
-        if (end := running.reach(drafts)) > running.tables.announced_tokens:
+        if (end := running.reach(next_step)) > running.tables.announced_tokens:
             running.tables.extend(end)
             step.announce(running, end)
     step.plan.steps = steps

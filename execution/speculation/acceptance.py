@@ -27,6 +27,13 @@ class VerifiedRows:
     def __len__(self) -> int:
         return len(self.requests)
 
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, VerifiedRows)
+            and np.array_equal(self.slots, other.slots)
+            and np.array_equal(self.positions, other.positions)
+        )
+
     def kept(self, accepted: np.ndarray) -> np.ndarray:
         """The rows whose samples count, if each request has so many drafts accepted."""
         return np.flatnonzero(self.depths <= accepted[self.requests])

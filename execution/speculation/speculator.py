@@ -53,12 +53,13 @@ class Speculator:
             (3, setup.settings.max_num_seqs), np.int64
         )
         self._proposed: np.ndarray | None = None  # each slot's drafts, if any have been made since
+        self._prepared: VerifiedRows | None = None  # the step whose inputs are in place already
 
     # Plans without drafts.
 
     def settle(self, plan: StepPlan) -> StepPlan:
         """The plan with its true starts. Each of its steps must then be followed."""
-        self._proposed = None
+        self._proposed = self._prepared = None
         for new_request in plan.new_requests:
             self._last_positions[new_request.slot] = new_request.max_length - 2
         slots, counts = np.asarray(plan.slots), np.asarray(plan.counts)
@@ -102,7 +103,7 @@ class Speculator:
             if len(going):
                 drafted[going] = self._take_drafts(slots[going], wanted[going])
                 rows = VerifiedRows(slots[going], self._positions[slots[going]], drafted[going])
-                kept[going] = self._verify(rows, wanted.max(), tokens, pending)
+                kept[going] = self._verify(rows, wanted[going], tokens, pending)
             pending.drafted += drafted.tolist()
             pending.kept += kept.tolist()
         if runner.sampler:
@@ -130,6 +131,7 @@ class Speculator:
         """Leave the drafts in `StepInputs.drafts`, and return how many each slot has."""
         counts = np.zeros_like(self._positions)
         if drafting.depth and len(drafting.slots):
+            self._prepared = None  # A drafter's passes overwrite the inputs.
             tokens, found = self.drafter.propose(drafting)
             self._inputs.drafts[: drafting.depth, upload(drafting.slots, tokens.device)] = tokens
             counts[drafting.slots[found]] = drafting.depth
@@ -145,8 +147,25 @@ class Speculator:
             drafting._replace(accepted=accepted, most_accepted=most) if most else drafting
         )
 
+    def _prepare_early(
+        self, rows: VerifiedRows, accepted: Tensor, wanted: np.ndarray
+    ) -> np.ndarray | None:
+        """Put the next step's inputs in place too, and return the drafts that they are for.
+
+        They are planned for any count of accepted drafts, and the device picks the true ones. If
+        the scheduler then asks for another step, only the host's idle time has been lost.
+        """
+        runner, slots, most = self._runner, rows.slots[rows.first], int(rows.drafts.max())
+        if self._proposed is None or most == 0 or not runner.can_skip_ahead:
+            return None
+        drafts = np.minimum(wanted, self._proposed[slots])
+        next_rows = VerifiedRows(slots, self._positions[slots] + 1, drafts)
+        self._prepare(next_rows, steps=1 + most)
+        runner.skip_ahead(accepted[upload(next_rows.requests, runner.device)])
+        return drafts
+
     def _verify(
-        self, rows: VerifiedRows, next_depth: int, tokens: list[int], pending: PendingStep
+        self, rows: VerifiedRows, next_wanted: np.ndarray, tokens: list[int], pending: PendingStep
     ) -> np.ndarray:
         """Add the step's tokens to `tokens`, and return how many each request has got."""
         runner, sampler, slots = self._runner, self._runner.sampler, rows.slots[rows.first]
@@ -161,11 +180,14 @@ class Speculator:
         self.drafter.follow(runner.batches[0], sampled)
         own_slots, first_rows = upload(np.stack([slots, rows.first]), runner.device)
         self._inputs.last_sampled[own_slots] = sampled[first_rows + accepted_on_device]
-        self._proposed = self._propose_early(rows, accepted_on_device, int(next_depth))
+        self._proposed = self._propose_early(rows, accepted_on_device, int(next_wanted.max()))
+        next_drafts = self._prepare_early(rows, accepted_on_device, next_wanted)
 
         accepted, samples = np.split(outcome.wait(), [len(slots)])
         kept = rows.kept(accepted)
         self._note_step(slots, self._positions[slots] + accepted + 1, rows.first + accepted)
+        if next_drafts is not None:
+            self._prepared = VerifiedRows(slots, self._positions[slots], next_drafts)
         self._commit_caches(rows, kept, accepted + 1)
         if sampler:
             scored = sampler.scored_rows(rows.slots[kept])
@@ -178,12 +200,19 @@ class Speculator:
     def _forward(self, rows: VerifiedRows) -> Tensor:
         """To attention, each row is a decode of its own, which finds the rows before it stored."""
         runner = self._runner
-        indexes = self._inputs.token_indexes(rows.slots, rows.depths)
-        plan = decode_plan(rows.slots, rows.positions, indexes)
-        batch = runner.prepare(plan, runner.graphs.rows_for("decode", len(rows)))
+        if rows == self._prepared:
+            runner.batches = [replace(batch, starts=rows.positions) for batch in runner.batches]
+        else:
+            self._prepare(rows)
+        self._prepared = None
         kind = self._hold_states(rows) if self._holds_states(rows) else runner.graph_kind
-        runner.graphs.run(kind, batch.rows, runner.run_layers)
+        runner.graphs.run(kind, runner.batches[0].rows, runner.run_layers)
         return runner.decoder.logits(runner.hidden[: len(rows)])
+
+    def _prepare(self, rows: VerifiedRows, steps: int = 1) -> None:
+        indexes = self._inputs.token_indexes(rows.slots, rows.depths)
+        plan = decode_plan(rows.slots, rows.positions, indexes, steps)
+        self._runner.prepare(plan, self._runner.graphs.rows_for("decode", len(rows)))
 
     def _holds_states(self, rows: VerifiedRows) -> bool:
         return self._states is not None and bool(rows.drafts.any())
@@ -221,7 +250,7 @@ class Speculator:
         """Use every kernel, for the requests of a made-up plan that has just been launched."""
         slots = np.asarray(plan.slots)
         rows = VerifiedRows(slots, self._positions[slots], np.ones_like(slots))
-        self._verify(rows, 1, [], PendingStep(plan, self._runner.device))
+        self._verify(rows, rows.drafts, [], PendingStep(plan, self._runner.device))
 
     def capture_beside(self) -> None:
         """Capture the graphs that go with the target's for the step that is prepared."""

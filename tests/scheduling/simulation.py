@@ -239,9 +239,9 @@ class Simulation:
                     sampled.append(self.last_sampled[slot])
                 self._write(slot, start)
                 self._read(slot, start)
-                # The next step's drafts are made at once, and the tables must reach that far.
+                # The next step's inputs are made at once, and the tables must reach that far.
                 if start + 2 + drafts + max(plan.drafts) < self.max_lengths[slot]:
-                    last = (start + drafts + max(plan.drafts)) // self.settings.block_size
+                    last = (start + 1 + drafts + max(plan.drafts)) // self.settings.block_size
                     self._check_writable(self.tables[0, slot][last])
                 drafted.append(drafts)
                 kept.append(1 + accepted)

@@ -106,6 +106,19 @@ def test_a_model_agrees_with_itself_whatever_the_temperature(llama):
     assert sum(counts.accepted_by_position) == counts.drafted
 
 
+def test_the_next_steps_inputs_are_prepared_before_the_host_knows_its_positions(llama, monkeypatch):
+    engine = LocalEngine(llama, speculative_config=fixed(3, model=str(llama)))
+    prepare, early = engine.runner.prepare, []
+
+    def recording(plan, graph_rows):
+        early.append(plan.steps > 1)
+        return prepare(plan, graph_rows)
+
+    monkeypatch.setattr(engine.runner, "prepare", recording)
+    assert engine.generate(PROMPTS[:1], 100) == LocalEngine(llama).generate(PROMPTS[:1], 100)
+    assert sum(early) >= 20 and early.count(False) <= 5  # the prompt, the first step and the last
+
+
 @pytest.mark.parametrize("tier", [{}, {"blocks": 8, "host_blocks": 32}], ids=["device", "host"])
 def test_a_prefix_hit_brings_the_drafters_cache(llama, tier):
     engine = LocalEngine(llama, speculative_config=fixed(3, model=str(llama)), **tier)
