@@ -40,7 +40,9 @@ class ModelDrafter(Drafter):
         names, groups = load_groups(setup, backends, device, max_rows, runner.inputs.table_width)
         self._groups = attention_groups(groups)
         table = model.rank_table(setup.shard, target.rank.table)
-        tensors = target.rank.tensors | own_tensors(target.rank.tensors)
+        tensors = own_tensors(target.rank.tensors)
+        if model.shares_vocabulary:  # Otherwise its layers have the same names as the target's.
+            tensors = target.rank.tensors | tensors
         rank = RankWeights(setup.shard, table, tensors, runner.ops, runner.collectives)
         self._decoder = Decoder(model, rank, setup.draft_places, groups)
         self._joint = model.joint.load(rank, target) if model.joint else None

@@ -101,6 +101,11 @@ def test_a_draft_model_with_windows_and_another_shape(llama, tmp_path):
     check_drafter(llama, {"model": str(folder)}, logits_of(folder))
 
 
+def test_a_drafter_takes_none_of_the_targets_biases(llama, tmp_path):
+    target = models.write_model(tmp_path, "llama-biased")
+    check_drafter(target, {"model": str(llama)}, logits_of(llama))
+
+
 def test_a_model_agrees_with_itself_whatever_the_temperature(llama):
     counts = check_drafter(llama, {"model": str(llama)}, logits_of(llama))
     assert sum(counts.accepted_by_position) == counts.drafted
