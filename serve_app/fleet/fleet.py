@@ -26,6 +26,7 @@ from serve_app.fleet.served_model import ServedModel, TextReader
 from serve_app.fleet.streams import Stream
 from serve_app.metrics import Totals
 
+_FIRST_REPORT_SECONDS = 7.0  # A replica that says nothing for so long is taken to be starting.
 _TICK_SECONDS = 0.5
 _TICKS_BETWEEN_KEEP_ALIVES = 10
 _SHUTTING_DOWN = "The server is shutting down."
@@ -71,6 +72,7 @@ class Fleet:
         self.served: list[Served] = [*self.models.values(), *self.encoders.values()]
         self._displaced: list[tuple[Stream, int]] = []  # from lost engines, and their tokens then
         self._has_started = self._is_leaving = False
+        self._has_looked_for_peers = asyncio.Event()
         self._crash: str | None = None  # the error that ended a task which requests depend on
 
     @property
@@ -90,10 +92,25 @@ class Fleet:
         texts = [model.first_text for model in self.models.values() if model.first_text]
         self._ticking = start_watched(self._tick(), self.on_crash)
         await self.peers.start()
+        self._has_looked_for_peers.set()
         self.review()
         await asyncio.gather(*texts, self.adapters.until_read())
         self._has_started = True
         self.review()
+
+    async def until_fit_to_listen(self) -> None:
+        """A new server must say at once that it is loading. A running one's new ingress must not.
+
+        It leaves connections to the others, or in the socket's queue, until it is ready.
+        """
+        await self._has_looked_for_peers.wait()
+        give_up = time.monotonic() + _FIRST_REPORT_SECONDS
+        while not self.has_served and time.monotonic() < give_up:
+            if all(peer.report for peer in self.peers.all.values()):
+                break
+            await asyncio.sleep(0.02)
+        while self.has_served and not self._has_started:
+            await asyncio.sleep(0.02)
 
     def check_health(self) -> None:
         """Raises if only a new ingress can help."""

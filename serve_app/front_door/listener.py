@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import Callable
 from urllib.parse import quote
 
@@ -39,9 +40,15 @@ class Listener:
             **tls.uvicorn_options(settings),
         )
         self._server = uvicorn.Server(config)
-        self._serving = start_watched(self._server.serve([fetch(socket_source)]), fleet.on_crash)
+        self._waiting = start_watched(fleet.until_fit_to_listen(), fleet.on_crash)
+        self._serving = start_watched(self._serve(fetch(socket_source)), fleet.on_crash)
+
+    async def _serve(self, shared: socket.socket) -> None:
+        await asyncio.wait([self._waiting])
+        await self._server.serve([shared])
 
     async def stop(self) -> None:
+        self._waiting.cancel()
         self._server.should_exit = True
         await asyncio.wait([self._serving])
 

@@ -25,6 +25,7 @@ class Door:
         url = f"http://127.0.0.1:{self.address[1]}"
         self.client = httpx.AsyncClient(base_url=url, timeout=60, trust_env=False)
         self.fleet = SimpleNamespace(has_served=True, on_crash=pytest.fail)
+        self.fleet.until_fit_to_listen = lambda: asyncio.sleep(0)
         self.events = []
 
     def listen(self, **settings):

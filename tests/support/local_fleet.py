@@ -144,13 +144,16 @@ class LocalFleet:
         self.settings = Settings(model="none", **settings)
         self._everyone, self._count = {}, 0
 
-    async def add_ingress(self, models=None, handle=None):
+    def new_fleet(self, models=None, handle=None, reading=lambda: asyncio.sleep(0)):
         def read_text(settings):
-            return asyncio.ensure_future(asyncio.sleep(0))
+            return asyncio.ensure_future(reading())
 
         models = models or {ENGINE: self.settings}
         with_handles = {name: (settings, handle) for name, settings in models.items()}
-        fleet = Fleet(with_handles, read_text, Pace(), new_peers=self._new_peers(INGRESS))
+        return Fleet(with_handles, read_text, Pace(), new_peers=self._new_peers(INGRESS))
+
+    async def add_ingress(self, models=None, handle=None):
+        fleet = self.new_fleet(models, handle)
         await fleet.start()
         await asyncio.sleep(0)
         return LocalIngress(fleet)

@@ -316,3 +316,19 @@ async def test_a_full_queue_still_takes_a_tenants_share_whichever_ingress_is_ask
     await until(lambda: one.monitor.open_requests == two.monitor.open_requests == 0)
     engine.worker.going.clear()
     assert [len(await admitted(two, tenant)) for tenant in "ca"] == [6, 3]
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@scenario
+async def test_only_a_new_servers_ingress_listens_before_it_can_answer(is_running):
+    local, has_read = LocalFleet(), asyncio.Event()
+    if is_running:
+        await local.add_engine()
+    newcomer = local.new_fleet(reading=has_read.wait)
+    listening = asyncio.create_task(newcomer.until_fit_to_listen())
+    starting = asyncio.create_task(newcomer.start())
+    await asyncio.sleep(0.1)
+    assert listening.done() != is_running
+    has_read.set()
+    await asyncio.wait_for(asyncio.gather(listening, starting), 60)
+    assert newcomer.has_served == is_running
