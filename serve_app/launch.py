@@ -15,6 +15,8 @@ from contracts.settings import Settings
 from modeling.checkpoint.files import model_folder, read_quantization
 from serve_app.embeddings.selection import check_encoder, is_encoder
 
+_CORES_FOR_AN_INGRESS = 4
+
 
 def check_and_download(models: list[Settings]) -> None:
     """For models that will run on this host."""
@@ -39,6 +41,21 @@ def check_gpus_for_encoders(models: list[Settings]) -> None:
             f"The models need {needed} GPUs, and this host has {gpus:g}. An embedding model or a "
             "reranker takes a whole one, unless its device is cpu."
         )
+
+
+def with_ingresses_for_this_host(models: list[Settings]) -> list[Settings]:
+    count = ingress_count(models, len(os.sched_getaffinity(0)))
+    return [model.model_copy(update={"api_server_count": count}) for model in models]
+
+
+def ingress_count(models: list[Settings], cores: int) -> int:
+    """With a seed it is one, since which ingress takes a connection is left to chance."""
+    if given := models[0].api_server_count:
+        return given
+    if any(model.seed is not None for model in models):
+        return 1
+    engines = sum(model.data_parallel_size for model in models)
+    return max(1, min(cores // _CORES_FOR_AN_INGRESS, 2 + 2 * engines))
 
 
 def actor_count(models: list[Settings]) -> int:

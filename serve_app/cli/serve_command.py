@@ -22,11 +22,11 @@ from serve_app.launch import (
     check_gpus_for_encoders,
     deploy,
     deployments,
+    with_ingresses_for_this_host,
 )
 from serve_app.ray_cluster import SERVE_ON_SHARED_CLUSTER, connected
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_CORES_FOR_AN_INGRESS = 4
 _FIRST_CHAT = (
     "/v1/chat/completions",
     {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 100},
@@ -47,8 +47,7 @@ def serve_until_stopped(
         _listen(host, port).close()
         check_and_download(models)
         socket_source = share(_listen(host, port))
-        count = ingress_count(models, len(os.sched_getaffinity(0)))
-        models = [model.model_copy(update={"api_server_count": count}) for model in models]
+        models = with_ingresses_for_this_host(models)
     first, name = models[0], ", ".join(model.names[0] for model in models)
     log.info(f"Starting {name}.")
     _on_stop_signals(signal.default_int_handler)
@@ -77,16 +76,6 @@ def serve_until_stopped(
             if ray_address:
                 serve.delete(application, _blocking=False)
             raise
-
-
-def ingress_count(models: list[Settings], cores: int) -> int:
-    """With a seed it is one, since which ingress takes a connection is left to chance."""
-    if given := models[0].api_server_count:
-        return given
-    if any(model.seed is not None for model in models):
-        return 1
-    engines = sum(model.data_parallel_size for model in models)
-    return max(1, min(cores // _CORES_FOR_AN_INGRESS, 2 + 2 * engines))
 
 
 def _start_serve(application: str, http_options: dict[str, Any], shared: bool) -> None:

@@ -16,7 +16,13 @@ from typing import Any
 from contracts.errors import StartupError
 from contracts.logs import configure_logging
 from contracts.settings import Settings
-from serve_app.launch import actor_count, check_and_download, check_gpus_for_encoders, deploy
+from serve_app.launch import (
+    actor_count,
+    check_and_download,
+    check_gpus_for_encoders,
+    deploy,
+    with_ingresses_for_this_host,
+)
 from serve_app.offline.relay import Relay
 from serve_app.ray_cluster import connected
 
@@ -40,6 +46,7 @@ def _deployed(models: list[Settings], ray_address: str | None) -> Iterator[Any]:
     _interrupt_on_signals()
     if not ray_address:
         check_and_download(models)
+        models = with_ingresses_for_this_host(models)
     with connected(ray_address, actor_count(models)):
         from ray import serve
 

@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
 from contracts.settings import Settings
-from serve_app.cli.serve_command import ingress_count
 from serve_app.front_door import listener as listener_module
 from serve_app.front_door.listener import Listener
 from serve_app.front_door.shared_socket import share
+from serve_app.launch import ingress_count
 from tests.support.local_handle import until
 
 
