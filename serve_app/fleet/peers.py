@@ -171,13 +171,14 @@ class Peers:
     async def _outwait(self, peer: Peer, call: asyncio.Future[None]) -> str | None:
         """Wait for its answer. If it must be killed instead, returns the cause."""
         while not await within([call], _SILENCE_SECONDS):
-            if peer.report is None or not peer.report.has_started:
-                continue  # It may be waiting for a node, or importing.
-            assert peer.process
+            if peer.process is None:
+                continue  # It may be waiting for a node.
             is_local = peer.process.node_id == self.process.node_id
             if is_local and is_stopped(peer.process):
                 await _kill_here(peer.process)
                 return "was stopped by a signal"
+            if not peer.report.has_started:
+                continue  # It may be importing.
             if not peer.is_silent:
                 log.warning(f"Replica {peer.id} of {peer.deployment} doesn't answer.")
                 peer.is_silent = True
