@@ -17,7 +17,9 @@ from contracts.errors import StartupError
 from contracts.logs import configure_logging
 from contracts.monitoring import Process
 
-HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = (
+    1.0  # Each call takes both processes some milliseconds, which adds up when idle.
+)
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ have no route to the host's network.
 import argparse
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -131,7 +132,11 @@ def main():
         sys.exit(subprocess.run(inside, timeout=900).returncode)
     finally:
         for space in spaces:
-            kill_all(marked_processes("NAMESPACE", space))
+            # Ray's agents overwrite their environment, so only the namespace knows them all.
+            listed = subprocess.run(["ip", "netns", "pids", space], capture_output=True).stdout
+            for pid in listed.split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
             subprocess.run(["ip", "netns", "delete", space])
 
 

@@ -13,6 +13,8 @@ from contracts.errors import StartupError
 _FORWARDED = ("NCCL_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_")
 _RAY_HOME = Path(__file__).absolute().with_name("ray_home")
 _SERVE_ACTORS = 1  # the controller
+# A private Ray has no dashboard to show these, and every process would keep sending them.
+_WITHOUT_TELEMETRY = {"task_events_report_interval_ms": 0, "enable_metrics_collection": False}
 GC_THRESHOLD = 5000  # at Python's 700, collections take a twelfth of a busy event loop
 
 # Events reach Serve's proxy over gRPC, for half the work of a Ray generator.
@@ -91,6 +93,7 @@ def _start_private(actors: int) -> None:
     home = str(Path.home())
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_RAY_HOME)]))
     os.environ.update(quiet_environment(_RAY_HOME) | SERVE_TUNING)
+    os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.25")  # At 0.1 it idles at 3%.
     os.environ.update(PYTHONPATH=paths, STILLUP_REAL_HOME=home)
     processes, modules = actors + _SERVE_ACTORS, ["restore_real_home"]
     if len(os.sched_getaffinity(0)) >= processes:
@@ -103,6 +106,6 @@ def _start_private(actors: int) -> None:
         object_store_memory=512 * 2**20,
         include_dashboard=False,
         logging_level=logging.ERROR,
-        _system_config={"preload_python_modules": modules},
+        _system_config={"preload_python_modules": modules} | _WITHOUT_TELEMETRY,
     )
     os.environ["HOME"] = home
