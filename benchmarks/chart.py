@@ -10,21 +10,21 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 RATE = ("out_tok_s", "tokens/s, higher is better")
-PANELS = {
-    "single": ("1 client", *RATE),
-    "chat": ("64 chats", *RATE),
-    "flood": ("256 short requests", *RATE),
-    "prefix": ("64 with a shared prefix", *RATE),
-    "long": ("32,000-token prompt", "ttft_p50_ms", "ms to the first token, lower is better"),
-    "start_s": ("Start to first answer", None, "seconds, lower is better"),
-}
+PANELS = [
+    ("single", "1 client", *RATE),
+    ("chat", "64 chats", *RATE),
+    ("flood", "256 short requests", *RATE),
+    ("prefix", "64 with a shared prefix", *RATE),
+    ("long", "32,000-token prompt", "ttft_p50_ms", "ms to the first token, lower is better"),
+    ("chat", "Pauses in 64 chats", "gap_p99_ms", "p99 ms between tokens, lower is better"),
+]
 COLOURS = ["#2a6f97", "#adb5bd", "#89c2d9", "#6c757d"]
 
 
 def draw(runs, path):
     figure, grid = plt.subplots(2, 3, figsize=(10, 2.2 + 0.7 * len(runs)), layout="constrained")
-    for axes, (name, (title, key, unit)) in zip(grid.flat, PANELS.items(), strict=True):
-        values = {run["label"]: run[name][key] if key else run[name] for run in runs if name in run}
+    for axes, (name, title, key, unit) in zip(grid.flat, PANELS, strict=True):
+        values = {run["label"]: run[name][key] for run in runs if name in run}
         bars = axes.barh(list(values), list(values.values()), color=COLOURS)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
         axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
