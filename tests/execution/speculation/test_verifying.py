@@ -110,7 +110,7 @@ def cached_blocks(engine):
     return {key: engine.runner.pool.pages[:, block] for key, block in pool._block_of.items()}
 
 
-def check_against_plain(folder, seed, samplings, config=None, faults=0.04, **settings):
+def check_against_plain(folder, seed, samplings, config=None, **settings):
     """Without a `config`, the drafter is a guesser."""
     rng = random.Random(seed)
     requests = [
@@ -127,9 +127,9 @@ def check_against_plain(folder, seed, samplings, config=None, faults=0.04, **set
     engine = engine_for(folder, speculative_config=speculation, **settings)
     if config is None:
         engine.runner.speculator.drafter = Guesser(engine, texts, rng)
-    assert outputs(engine, requests, rng, faults) == expected
+    assert outputs(engine, requests, rng, faults=0.04) == expected
     counts = engine.planner.drafting.counts
-    assert 10 < sum(counts.accepted_by_position) < counts.drafted
+    assert 20 < sum(counts.accepted_by_position) < counts.drafted
     right, found = cached_blocks(plain), cached_blocks(engine)
     shared = right.keys() & found.keys()
     assert len(shared) > 5
@@ -140,7 +140,7 @@ def check_against_plain(folder, seed, samplings, config=None, faults=0.04, **set
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen3.5"])
 def test_a_drafter_that_guesses_changes_nothing(tmp_path, variant):
-    check_against_plain(models.write_model(tmp_path, variant), 0, PLAIN + SHAPED, faults=0)
+    check_against_plain(models.write_model(tmp_path, variant), 0, PLAIN + SHAPED)
 
 
 @pytest.mark.slow
