@@ -17,9 +17,8 @@ from contracts.errors import StartupError
 from contracts.logs import configure_logging
 from contracts.monitoring import Process
 
-HEARTBEAT_SECONDS = (
-    1.0  # Each call takes both processes some milliseconds, which adds up when idle.
-)
+# Each call takes both processes some milliseconds, which adds up when idle.
+HEARTBEAT_SECONDS = 1.0
 
 T = TypeVar("T")
 

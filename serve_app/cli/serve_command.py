@@ -63,10 +63,8 @@ def serve_until_stopped(
             with _until_signalled(application):
                 deploy(models, application, socket_source)
                 key_variable = _key_variable(first, application, shared=bool(ray_address))
-                uses_tls, can_chat = (
-                    bool(first.ssl_certfile),
-                    not all(map(is_known_encoder, models)),
-                )
+                uses_tls = bool(first.ssl_certfile)
+                can_chat = not all(map(is_known_encoder, models))
                 log.info(greeting(name, host, port, key_variable, uses_tls, can_chat))
                 threading.Event().wait()
             log.info("Stopping once the open requests finish. Signal again to stop now.")

@@ -21,7 +21,7 @@ from tests.modeling.test_quantization import FORMATS
 from tests.support.adapters import adapt, local_adapter
 from tests.support.drafters import fixed
 from tests.support.hardware import GPU, needs_gpu
-from tests.support.local_engine import LocalEngine, fill_slot
+from tests.support.local_engine import LocalEngine
 from tests.support.local_group import local_group
 from tests.support.logs import logged
 from tests.support.quantized import quantize
@@ -64,9 +64,7 @@ class Engine(LocalEngine):
             while len(launches) < 2 and (step := self.planner.plan(0)):
                 self.steps.append(step)
                 launches.append(self.runner.launch(step.plan))
-            if slot := self.planner.queues.adapters.next_load():
-                fill_slot(self.store, slot)
-                self.planner.queues.adapters.end_load(slot, succeeded=True)
+            if self.load_next_adapter():
                 continue
             if not launches:
                 break

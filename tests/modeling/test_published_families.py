@@ -148,9 +148,8 @@ def test_two_stages_of_two_ranks(model_of, family):
     [("deepseek-v3", "fp8-blocks"), ("kimi-k2.5", "gptq"), ("gemma-4-26b", "awq")],
 )
 def test_a_quantized_copy_matches_its_weights_unpacked(model_of, tmp_path, family, name):
-    model, tensors = model_of(family), {}
-    for key, tensor in model.tensors.items():  # Quantizers take stacked experts apart.
-        tensors |= published.unstacked(key, tensor) if tensor.ndim == 3 else {key: tensor}
+    model = model_of(family)
+    tensors = published.with_experts_unstacked(model.tensors)
     source = copy_with(model.folder, tmp_path / "source", tensors)
     folder, twin = quantize(
         source,

@@ -75,10 +75,8 @@ def leaving(*endings):
     ids=["block FP8", "GPTQ, experts only", "AWQ, gates too", "compressed-tensors"],
 )
 def test_a_quantized_copy_matches_its_weights_unpacked(model_of, tmp_path, config, quantized):
-    model, tensors = model_of("qwen3.5-moe"), {}
-    for name, tensor in model.tensors.items():  # Quantizers take stacked experts apart.
-        stacked = ".experts." in name and tensor.ndim == 3
-        tensors |= published.unstacked(name, tensor) if stacked else {name: tensor}
+    model = model_of("qwen3.5-moe")
+    tensors = published.with_experts_unstacked(model.tensors)
     source = copy_with(model.folder, tmp_path / "source", tensors)
     pair = quantize(source, tmp_path, config, lambda m: "language_model" in m and quantized(m))
     if config is FORMATS["gptq"]:

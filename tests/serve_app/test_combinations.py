@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests.modeling.test_quantization import FORMATS
 from tests.support import adapters, drafters, models
-from tests.support.published import Published, unstacked
+from tests.support.published import Published, with_experts_unstacked
 from tests.support.quantized import copy_with, quantize
 from tests.support.server import Server
 
@@ -101,10 +101,7 @@ def quantized(model, config):
     def wanted(module):
         return module.endswith(("_proj", "_with_mqa", "in_proj_qkv", "in_proj_z"))
 
-    tensors = {}
-    for name, tensor in load_file(model / "model.safetensors").items():
-        is_stacked = ".experts." in name and tensor.ndim == 3  # Quantizers take those apart.
-        tensors |= unstacked(name, tensor) if is_stacked else {name: tensor}
+    tensors = with_experts_unstacked(load_file(model / "model.safetensors"))
     source = copy_with(model, model.with_name("unstacked"), tensors)
     return quantize(source, model.parent, config, wanted)[0]
 

@@ -58,15 +58,20 @@ class LocalEngine:
             Submission(number, prompt, len(prompt) + count, sampling or Sampling(), **more)
         )
 
+    def load_next_adapter(self):
+        """Returns whether the planner was waiting for one."""
+        if slot := self.planner.queues.adapters.next_load():
+            fill_slot(self.store, slot)
+            self.planner.queues.adapters.end_load(slot, succeeded=True)
+        return slot is not None
+
     def progress(self):
         """Run until idle, with two steps in flight."""
         launches = deque()
         while True:
             while len(launches) < 2 and (step := self.planner.plan(0)):
                 launches.append(self.runner.launch(step.plan))
-            if slot := self.planner.queues.adapters.next_load():
-                fill_slot(self.store, slot)
-                self.planner.queues.adapters.end_load(slot, succeeded=True)
+            if self.load_next_adapter():
                 continue
             if not launches:
                 return

@@ -243,3 +243,12 @@ def unstacked(name, stacked):
         for number, expert in enumerate(stacked)
         for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True)
     }
+
+
+def with_experts_unstacked(tensors):
+    """As quantizers take them apart."""
+    found = {}
+    for name, tensor in tensors.items():
+        is_stacked = ".experts." in name and tensor.ndim == 3
+        found |= unstacked(name, tensor) if is_stacked else {name: tensor}
+    return found

@@ -80,9 +80,7 @@ def test_a_replica_loads_torch_only_for_a_tower(tiny, tmp_path):
     assert loads_torch(tiny, *(Seeing(tmp_path / name, name).folder for name in FAMILIES))
 
 
-def test_images_outlive_a_killed_worker_and_a_killed_kv_manager(
-    tmp_path,
-):
+def test_images_outlive_a_killed_worker_and_a_killed_kv_manager(tmp_path):
     model, pictures, length = Seeing(tmp_path, "qwen3.5"), [picture(), picture(seed=1)], 350
     _, expected, _ = model.expected("<s>user\n{}{}</s><s>assistant\n", pictures, length)
     messages = [{"role": "user", "content": list(map(image_part, pictures))}]
