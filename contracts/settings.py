@@ -1,13 +1,10 @@
 """Every setting, defined once for flags, Serve YAML and the docs."""
 
 import difflib
-import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -17,190 +14,22 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
-    ValidationInfo,
 )
 
+from contracts import setting_values as read
 from contracts import vllm_flags
 from contracts.errors import StartupError
 from contracts.shard import Topology
 from contracts.speculation import SpeculativeConfig
 
-_SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MOST_VERIFIED_ROWS = 256  # Beyond this a GPU has no idle arithmetic left for drafts.
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# These are not variables for a template: a request sets them, or they steer transformers.
-_NOT_TEMPLATE_VARIABLES = (
-    "add_generation_prompt",
-    "chat_template",
-    "continue_final_message",
-    "conversation",
-    "messages",
-    "return_assistant_tokens_mask",
-    "tokenize",
-    "tools",
-)
 
-
-def _size(value: Any) -> Any:
-    """Read sizes as vLLM does: 32k is 32,000 and 32K is 32,768."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", value) if isinstance(value, str) else None
-    if isinstance(value, str) and not match and re.search(r"[a-zA-Z,]", value):
-        raise ValueError("write digits alone, or a size such as 32k or 4G")
-    return round(float(match[1]) * _SUFFIXES[match[2]]) if match else value
-
-
-def _unless_auto(value: Any) -> Any:
-    """vLLM's `auto` and -1 ask for what fits, which is the default here."""
-    return None if str(value).lower() in ("auto", "-1") else value
-
-
-def _token(value: Any) -> Any:
-    """An HTTP library would refuse any other characters, in an error that quotes the token."""
-    if (
-        str(value).lower() == "true"
-    ):  # vLLM's way to ask for the saved token, which is the default here
-        return None
-    if isinstance(value, str) and not re.fullmatch(r"[!-~]*", value.strip()):
-        raise ValueError("it has spaces or unusual characters")
-    return _stripped(value) or None
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _stripped(value: Any) -> Any:
-    return value.strip() if isinstance(value, str) else value
-
-
-def _dtype(value: Any) -> Any:
-    return _DTYPE_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
-
-
-def _json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
-
-
-def _with_exponents_read(value: Any) -> Any:
-    """PyYAML, which reads Serve configs too, takes a number such as 1e6 for text."""
-    if isinstance(value, dict):
-        return {key: _with_exponents_read(entry) for key, entry in value.items()}
-    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?[eE][-+]?\d+", value):
-        return float(value)
-    return value
-
-
-def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
-    for name in variables:
-        if name in _NOT_TEMPLATE_VARIABLES:
-            raise ValueError(f"{name} can't be given a default")
-    return variables
-
-
-def _generation_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
-    """The sampling values are checked later, by the rules for a request's."""
-    known = (*SAMPLING_DEFAULTS, "do_sample", "max_new_tokens")
-    for name, value in overrides.items():
-        if name not in known:
-            raise ValueError(f"{name} is not one of {', '.join(known)}")
-        if name == "do_sample" and not isinstance(value, bool):
-            raise ValueError("do_sample must be true or false")
-        is_count = type(value) is int and value > 0
-        if name == "max_new_tokens" and not (is_count or value is None):
-            raise ValueError("max_new_tokens must be a whole number above 0")
-    return overrides
-
-
-def _media_limits(value: Any) -> Any:
-    """vLLM takes JSON, in which a limit may be an object with a count, and once took `image=2`."""
-    if isinstance(value, str) and not value.lstrip().startswith("{"):
-        return dict(entry.strip().lower().partition("=")[::2] for entry in value.split(","))
-    limits = _json(value)
-    if not isinstance(limits, dict):
-        return limits
-    return {kind: n.get("count") if isinstance(n, dict) else n for kind, n in limits.items()}
-
-
-def _hosts(value: Any) -> Any:
-    hosts = [host.strip().lower() for word in _listed(value) for host in str(word).split(",")]
-    for host in hosts:
-        if not re.fullmatch(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:]*", host):
-            raise ValueError("write each host's name alone, with no scheme, port or wildcard")
-    return hosts
-
-
-def _at_most_ranks(gpus: int | None, info: ValidationInfo) -> int | None:
-    sizes = [info.data.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline")]
-    if gpus and sizes[0] and sizes[1] and gpus > sizes[0] * sizes[1]:
-        raise ValueError(f"the parallel sizes give an engine only {sizes[0] * sizes[1]}")
-    return gpus
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _origins(value: Any) -> Any:
-    """vLLM takes them as one word of JSON."""
-    return [origin for word in _listed(value) for origin in _listed(_json_list(word))]
-
-
-def _json_list(word: Any) -> Any:
-    return json.loads(word) if isinstance(word, str) and word.startswith("[") else word
-
-
-class LoraModule(NamedTuple):
-    name: str
-    path: str
-
-
-def _lora_modules(value: Any) -> Any:
-    """vLLM takes each as `name=path`, or as JSON with a name and a path."""
-    modules: dict[str, LoraModule] = {}
-    for entry in _listed(value):
-        name = path = None
-        if isinstance(entry, LoraModule):
-            name, path = entry
-        elif isinstance(entry, dict) or str(entry).startswith("{"):
-            name, path = _json(entry).get("name"), _json(entry).get("path")
-        elif isinstance(entry, str):
-            name, _, path = entry.partition("=")
-        if not (name and path):
-            raise ValueError("write each as name=path")
-        if str(name) in modules:
-            raise ValueError(f"{name} comes twice")
-        modules[str(name)] = LoraModule(name, path)
-    return list(modules.values())
-
-
-def _tenant_keys(value: Any) -> Any:
-    """No message may quote a value, since any of them might be a key."""
-    try:
-        tenants = _json(value)
-    except ValueError:
-        tenants = None
-    if not isinstance(tenants, dict):
-        raise ValueError('write it as JSON, such as {"NAME": "KEY", "OTHER": ["KEY", "KEY"]}')
-    if not all(re.fullmatch(r"[\w.@-]{1,64}", str(name), re.ASCII) for name in tenants):
-        raise ValueError("a name is up to 64 letters, digits and any of _.@-")
-    keys = [key for given in tenants.values() for key in _listed(given) or [None]]
-    if not all(isinstance(key, str) and key.strip() for key in keys):
-        raise ValueError("each name needs a key, which is text in quotes")
-    if len({key.strip() for key in keys}) < len(keys):
-        raise ValueError("a key is given twice")
-    return {name: [key.strip() for key in _listed(given)] for name, given in tenants.items()}
-
-
-def _full_path(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
-
-
-File = Annotated[str, Field(min_length=1), AfterValidator(_full_path)]
-Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_size)]
+File = Annotated[str, Field(min_length=1), AfterValidator(read.full_path)]
+Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(read.size)]
 Seconds = Annotated[float, Field(gt=0)]
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_json)]
-AnyCase = BeforeValidator(_lower)
+JsonObject = Annotated[dict[str, Any], BeforeValidator(read.from_json)]
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+AnyCase = BeforeValidator(read.lower)
 
 
 class Settings(BaseModel):
@@ -216,7 +45,7 @@ class Settings(BaseModel):
 
     model: Annotated[str, Field(min_length=1)]
     """A Hugging Face model name, or a folder with safetensors weights."""
-    served_model_name: Annotated[list[str], BeforeValidator(_listed)] = []
+    served_model_name: Annotated[list[str], BeforeValidator(read.listed)] = []
     """The names that requests may use. Default: the model's."""
     runner: Annotated[Literal["auto", "generate", "pooling"], AnyCase] = "auto"
     """`pooling` is for embedding models and rerankers. `auto` tells by the model's files."""
@@ -224,29 +53,31 @@ class Settings(BaseModel):
     """The hub branch, tag or commit."""
     download_dir: str | None = None
     """Where hub downloads go. Default: the Hugging Face cache."""
-    hf_token: Annotated[SecretStr | None, BeforeValidator(_token)] = None
+    hf_token: Annotated[SecretStr | None, BeforeValidator(read.hub_token)] = None
     """The hub token for a private or gated model. Default: `HF_TOKEN`, or the saved login."""
     tokenizer: str | None = None
     """A hub name or folder to take the tokenizer from. Default: the model's."""
     chat_template: str | None = None
     """A Jinja chat template, or a file that holds one. Default: the tokenizer's."""
-    default_chat_template_kwargs: Annotated[JsonObject, AfterValidator(_template_variables)] = {}
+    default_chat_template_kwargs: Annotated[
+        JsonObject, AfterValidator(read.template_variables)
+    ] = {}
     """JSON with variables for the chat template. A request's `chat_template_kwargs` win."""
     generation_config: str = "auto"
     """Where sampling defaults come from: `auto` for the model's `generation_config.json`, a
     folder that holds one, or `vllm` for neutral defaults."""
-    override_generation_config: Annotated[JsonObject, AfterValidator(_generation_overrides)] = {}
+    override_generation_config: Annotated[
+        JsonObject, AfterValidator(read.generation_overrides)
+    ] = {}
     """JSON with sampling defaults that replace those, such as `{"temperature": 0.6}`. Its
     `max_new_tokens` is a limit on every answer."""
-    hf_overrides: Annotated[JsonObject, AfterValidator(_with_exponents_read)] = {}
+    hf_overrides: Annotated[JsonObject, AfterValidator(read.with_exponents_read)] = {}
     """JSON that replaces entries of the model's `config.json`."""
     trust_remote_code: bool = False
     """Let the model's config and tokenizer run their own Python code."""
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], AnyCase] = "auto"
     """`dummy` makes random weights from `config.json` alone."""
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)] = (
-        "auto"
-    )
+    dtype: Annotated[DType, BeforeValidator(read.dtype)] = "auto"
     """`auto` is the checkpoint's 16-bit type, float16 before Ampere, and float32 on a CPU."""
     quantization: (
         Annotated[
@@ -274,17 +105,17 @@ class Settings(BaseModel):
     """Leave out a checkpoint's vision tower, and take no images."""
     limit_mm_per_prompt: Annotated[
         dict[Literal["image", "video", "audio"], Annotated[int, Field(ge=0)]],
-        BeforeValidator(_media_limits),
+        BeforeValidator(read.media_limits),
     ] = {}
     """JSON with the most images in a prompt, such as `{"image": 8}`. Default: 100."""
     mm_processor_kwargs: JsonObject = {}
     """JSON with options for the image processor, such as `{"max_pixels": 2100000}`."""
-    allowed_media_domains: Annotated[list[str], BeforeValidator(_hosts)] = []
+    allowed_media_domains: Annotated[list[str], BeforeValidator(read.hosts)] = []
     """The hosts that images may be fetched from. Default: none, so only `data:` URLs work."""
 
     enable_lora: bool = False
     """Serve LoRA adapters beside the base model. A request's `model` picks one."""
-    lora_modules: Annotated[list[LoraModule], BeforeValidator(_lora_modules)] = []
+    lora_modules: Annotated[list[read.LoraModule], BeforeValidator(read.lora_modules)] = []
     """Adapters to serve, each as `name=path`, where the path is a PEFT folder or a hub name."""
     max_loras: Annotated[int, Field(ge=1, le=1024)] = 1
     """Adapters that the GPUs hold, and so that can share a step. Requests for others wait."""
@@ -318,12 +149,12 @@ class Settings(BaseModel):
     enforce_eager: bool = False
     """Use no CUDA graphs."""
 
-    max_model_len: Annotated[Size | None, BeforeValidator(_unless_auto)] = None
+    max_model_len: Annotated[Size | None, BeforeValidator(read.unless_auto)] = None
     """The longest prompt plus answer, in tokens. The default, `auto`, is the model's context, or
     what the pool holds."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.92
     """The share of each GPU's memory that the engine may use, its standby included."""
-    kv_cache_memory_bytes: Annotated[int, Field(gt=0), BeforeValidator(_size)] | None = None
+    kv_cache_memory_bytes: Annotated[int, Field(gt=0), BeforeValidator(read.size)] | None = None
     """The KV pool's size on each device, such as `20G`. `gpu_memory_utilization` and
     `cpu_kv_cache_gib` then have no effect."""
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase] = "auto"
@@ -347,7 +178,7 @@ class Settings(BaseModel):
     """Mix prompts into decode steps. A prompt too large for a step is split either way."""
     num_scheduler_steps: Annotated[int, Field(ge=1, le=64)] | None = None
     """Decode steps in one call to the workers. Unset, the scheduler chooses as it goes."""
-    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(_json)] = None
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(read.from_json)] = None
     """JSON that names a drafter for speculative decoding, such as `{"method": "ngram"}`."""
     max_queued_requests: Annotated[int, Field(ge=0)] = 4096
     """Requests that may wait beyond `max_num_seqs`. More get a 429."""
@@ -358,11 +189,11 @@ class Settings(BaseModel):
     """Ingress processes. Default: one for every four cores, up to four and two more for each
     further engine. With `seed`, or behind Serve's proxy, one."""
     api_key: Annotated[
-        list[Annotated[SecretStr, Field(min_length=1), BeforeValidator(_stripped)]],
-        BeforeValidator(_listed),
+        list[Annotated[SecretStr, Field(min_length=1), BeforeValidator(read.stripped)]],
+        BeforeValidator(read.listed),
     ] = []
     """Keys, one of which each request must bring. Default: `STILLUP_API_KEY` or `VLLM_API_KEY`."""
-    tenant_keys: Annotated[dict[str, list[SecretStr]], BeforeValidator(_tenant_keys)] = {}
+    tenant_keys: Annotated[dict[str, list[SecretStr]], BeforeValidator(read.tenant_keys)] = {}
     """JSON with more API keys, under the names of their tenants, such as `{"search": "KEY"}`.
     Default: `STILLUP_TENANT_KEYS`."""
     ssl_certfile: File | None = None
@@ -375,7 +206,7 @@ class Settings(BaseModel):
     """With 2, a client must show a certificate. With 1, it is checked if it shows one."""
     ssl_ciphers: str | None = None
     """The cipher suites for TLS 1.2, in OpenSSL's format."""
-    allowed_origins: Annotated[list[str], BeforeValidator(_origins)] = ["*"]
+    allowed_origins: Annotated[list[str], BeforeValidator(read.origins)] = ["*"]
     """The web origins whose pages may call the server."""
     root_path: Annotated[str, Field(pattern=r"^(/.*)?$")] = ""
     """A path prefix that a reverse proxy puts before the routes."""
@@ -436,7 +267,7 @@ class Settings(BaseModel):
     """Keep a warm group of workers to take over after a fault."""
     step_timeout: Seconds | None = None
     """The least time a step gets before it counts as hung. Default: 1 s on GPUs, 5 s on CPUs."""
-    min_gpus: Annotated[Size | None, AfterValidator(_at_most_ranks)] = None
+    min_gpus: Annotated[Size | None, AfterValidator(read.at_most_ranks)] = None
     """An engine that lacks GPUs and finds no spare goes on with as few as this, and grows back
     when they return. Default: it waits for all."""
     regrow_delay: Annotated[float, Field(ge=0)] = 30.0

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from contracts.errors import RequestError, StartupError
-from contracts.settings import SAMPLING_DEFAULTS, Settings
+from contracts.setting_values import SAMPLING_DEFAULTS
+from contracts.settings import Settings
 from modeling.checkpoint.files import model_folder, read_json, read_text_config
 from serve_app.api.fields import checked
 from serve_app.api.neutral.requests import GenerationRequest
