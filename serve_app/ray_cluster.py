@@ -15,6 +15,12 @@ _RAY_HOME = Path(__file__).absolute().with_name("ray_home")
 _SERVE_ACTORS = 1  # the controller
 # A private Ray has no dashboard to show these, and every process would keep sending them.
 _WITHOUT_TELEMETRY = {"task_events_report_interval_ms": 0, "enable_metrics_collection": False}
+# With Ray's defaults, these loops take 4% of a core from an idle server.
+_LESS_POLLING = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It then looks for new logs twice a second.
+}
 GC_THRESHOLD = 5000  # at Python's 700, collections take a twelfth of a busy event loop
 
 # Events reach Serve's proxy over gRPC, for half the work of a Ray generator.
@@ -93,7 +99,8 @@ def _start_private(actors: int) -> None:
     home = str(Path.home())
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_RAY_HOME)]))
     os.environ.update(quiet_environment(_RAY_HOME) | SERVE_TUNING)
-    os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.25")  # At 0.1 it idles at 3%.
+    for name, value in _LESS_POLLING.items():
+        os.environ.setdefault(name, value)
     os.environ.update(PYTHONPATH=paths, STILLUP_REAL_HOME=home)
     processes, modules = actors + _SERVE_ACTORS, ["restore_real_home"]
     if len(os.sched_getaffinity(0)) >= processes:

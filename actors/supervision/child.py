@@ -79,12 +79,14 @@ class Child:
 
     async def _await_heartbeat(self) -> None:
         """Ray reports an actor's death, but never that it has frozen."""
-        seconds = HEARTBEAT_SECONDS + self.heartbeat_timeout
+        timeout = self.heartbeat_timeout
         beat = asyncio.ensure_future(self.call("heartbeat"))
         try:
-            if not await within([beat], seconds):
+            # No answer is due yet, and `within` would wake an idle process ten times meanwhile.
+            await asyncio.wait([beat], timeout=HEARTBEAT_SECONDS)
+            if not await within([beat], timeout):
                 cause = f"{self.name} stopped answering"
-                fault = Fault(FaultKind.DEADLINE, cause, unnoticed=seconds)
+                fault = Fault(FaultKind.DEADLINE, cause, unnoticed=HEARTBEAT_SECONDS + timeout)
                 raise ActorDown(self.role, self.rank, fault)
             beat.result()
         finally:
