@@ -21,7 +21,7 @@ SMALL = shape("Llama", 2, 64, 4, 2, 128, 512, 4096, 1e4)
 def cpu_seconds(server):
     """By each live process's pid and name."""
     seconds = {}
-    for process in {*server.family(), *psutil.Process(server.process.pid).children(recursive=True)}:
+    for process in server.family():
         with suppress(psutil.Error):
             seconds[process.pid, name_of(process)] = sum(process.cpu_times()[:2])
     return seconds

@@ -176,6 +176,7 @@ class Server(Api):
         self._scratch = tempfile.TemporaryDirectory()
         super().__init__(port or free_port(), self._scratch.name)
         self._log = Path(self._scratch.name, "log")
+        self._seen = set()
         own = {
             "STILLUP_FAULT_DIR": str(self.faults),
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
@@ -198,6 +199,7 @@ class Server(Api):
         try:
             wait_for(lambda: self.process.poll() is not None or self.healthy(), 600, 0.2)
             assert self.process.poll() is None, self.log
+            self.family()  # while each of them still has its parent
         except BaseException:
             self.__exit__()
             raise
@@ -215,7 +217,12 @@ class Server(Api):
 
     def family(self):
         """The live processes that this server started, orphans too."""
-        return marked_processes("STILLUP_FAULT_DIR", str(self.faults))
+        for process in marked_processes("STILLUP_FAULT_DIR", str(self.faults)):
+            self._seen.add(process)
+            # Ray's agents write their titles over their environment, and so lose the mark.
+            with suppress(psutil.NoSuchProcess):
+                self._seen.update(process.children())
+        return list(filter(alive, self._seen))
 
     def signal(self, role, name, rank=0):
         process = psutil.Process(self.pids(role)[rank])
