@@ -51,6 +51,8 @@ _ALTERNATIVES = {
     "allowed_local_media_path": "No request can read the server's files. Send data: URLs",
     "device_ids": "Set CUDA_VISIBLE_DEVICES",
     "enable_ssl_refresh": "Restart the server to load a new certificate",
+    "kv_offloading_backend": "Set --swap-space, in GiB for each GPU",
+    "kv_offloading_size": "Set --swap-space, in GiB for each GPU",
     "num_replicas": "Set data_parallel_size, or put it under deployments in a Serve config",
     "lora_dtype": "Adapters take the model's dtype",
     "lora_target_modules": "An adapter changes all the modules that it has tensors for",

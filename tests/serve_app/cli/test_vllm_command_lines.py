@@ -220,6 +220,7 @@ def test_spellings():
         ("M --allowed-media-domains https://a.example", "name alone"),
         ("M --allowed-local-media-path /data", "Send data: URLs"),
         ("M --rope-scaling {}", "in --hf-overrides"),
+        ("M --kv-offloading-size 8", "Set --swap-space"),
         ("M --enable-ssl-refresh", "Restart the server"),
         ("M --enforce-eager=maybe", "true or false"),
         ("M --gpu-memory-utilization 90", "gpu_memory_utilization can't be '90'"),
