@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import gzip
+import io
 import struct
 import zlib
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from contracts.errors import RequestError
 from serve_app.images import sources
@@ -46,8 +47,25 @@ def test_a_photograph_is_turned_upright():
     assert np.array_equal(decode(file_of(sideways, exif=exif)), picture())
 
 
-def with_size(side):
-    header = b"IHDR" + struct.pack(">II", side, side) + FILE[24:29]
+@pytest.mark.parametrize("form", ["JPEG", "TIFF"])
+def test_every_orientation_is_pillows(form):
+    exif = Image.Exif()
+    for exif[ExifTags.Base.Orientation] in range(1, 9):
+        file = file_of(picture(), form, exif=exif)
+        assert np.array_equal(decode(file), ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+def test_flaws_in_exif_spoil_no_picture(form):
+    orientation, resolution_as_text = (274, 3, 1, b"\6"), (282, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (orientation, resolution_as_text))
+    flawed = b"II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    for exif, size in (flawed, (48, 72)), (b"no tags at all", (72, 48)), (flawed[:6], (72, 48)):
+        assert decode(file_of(picture(), form, exif=b"Exif\0\0" + exif)).size == size
+
+
+def with_size(width, height):
+    header = b"IHDR" + struct.pack(">II", width, height) + FILE[24:29]
     return FILE[:12] + header + zlib.crc32(header).to_bytes(4) + FILE[33:]
 
 
@@ -59,8 +77,12 @@ def with_size(side):
         (file_of(picture(), "EPS"), "not a file in any of PNG"),
         (FILE[:2000], "damaged"),
         (file_of(picture(), "JPEG")[:1500], "damaged"),
-        (with_size(9000), "more than 67108864 pixels"),
-        (with_size(60000), "more than 67108864 pixels"),
+        (with_size(9000, 9000), "more than 67108864 pixels"),
+        (with_size(60000, 60000), "more than 67108864 pixels"),
+        (with_size(2**26, 1), "a side of more than 65536 pixels"),
+        (with_size(1, 2**16 + 1), "a side of more than 65536 pixels"),
+        (file_of(Image.new("F", (9, 7), 0.5), "TIFF"), "8 or 16 bits"),
+        (file_of(Image.new("I", (9, 7), 2**15), "TIFF"), "8 or 16 bits"),
     ],
     ids=lambda value: str(value)[:16],
 )
