@@ -15,6 +15,7 @@ from serve_app.images import sources
 # time, so one with many doesn't hold up the others.
 _THREADS = ThreadPoolExecutor(4, "images")
 _CACHE_BYTES = 256 * 2**20
+MOST_FETCHED = 32  # files in memory at once. Unlike data: URLs, no limit on bodies covers them.
 
 
 class ImageLoader:
@@ -24,6 +25,7 @@ class ImageLoader:
         # An agent sends all of its screenshots again on every turn.
         self._recent: OrderedDict[bytes, Processed] = OrderedDict()
         self._recent_bytes = 0
+        self._fetching = asyncio.Semaphore(MOST_FETCHED)
 
     async def load(
         self, urls: Mapping[str, str], salt: bytes, check_length: Callable[[int], None], param: str
@@ -48,9 +50,12 @@ class ImageLoader:
 
     async def _load(self, url: str, salt: bytes) -> Processed:
         if sources.is_inline(url):
-            file = await asyncio.to_thread(sources.inline_file, url)
-        else:
+            return await self._from_file(await asyncio.to_thread(sources.inline_file, url), salt)
+        async with self._fetching:
             file = await sources.fetch(url, self._settings.allowed_media_domains)
+            return await self._from_file(file, salt)
+
+    async def _from_file(self, file: bytes, salt: bytes) -> Processed:
         key = await asyncio.to_thread(lambda: hashlib.sha256(file).digest() + salt)
         if key in self._recent:
             self._recent.move_to_end(key)

@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import string
 from collections.abc import Collection
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -38,18 +40,30 @@ def inline_file(url: str) -> bytes:
 async def fetch(url: str, hosts: Collection[str]) -> bytes:
     try:
         async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as session:
-            target = URL(url)
             for _ in range(1 + _MAX_REDIRECTS):
+                target = _as_written(url)
                 _require_listed(target, hosts)
                 async with session.get(target, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS:
                         return await _body(response)
-                    target = target.join(URL(response.headers.get("location", "")))
+                    url = urljoin(url, response.headers.get("location", ""))
     except TimeoutError:
         raise RequestError(f"it did not arrive within {FETCH_SECONDS:g} s") from None
     except (aiohttp.ClientError, ValueError) as error:
         raise RequestError(f"it can't be fetched ({type(error).__name__})") from None
     raise RequestError(f"it was redirected more than {_MAX_REDIRECTS} times")
+
+
+def _as_written(url: str) -> URL:
+    """yarl would undo escapes such as %2F, which a signed URL's signature may cover."""
+    parsed, parts = URL(url), urlsplit(url)
+    return URL.build(
+        scheme=parsed.scheme,
+        authority=parsed.raw_authority,
+        path=quote(parts.path, safe=string.punctuation),
+        query_string=quote(parts.query, safe=string.punctuation),
+        encoded=True,
+    )
 
 
 def _require_listed(target: URL, hosts: Collection[str]) -> None:

@@ -2,15 +2,18 @@
 
 import asyncio
 import base64
+from itertools import accumulate
 
 import pytest
 
 from contracts.errors import RequestError
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.python.generation import generate
+from serve_app.images import loader, sources
 from serve_app.images.loader import ImageLoader
 from stillup.images import image_urls, with_image_urls
 from tests.support import models
+from tests.support.local_engine import LocalEngine
 from tests.support.scripted import scripted_engine, scripted_server
 from tests.support.vision import Seeing, data_url, file_of, image_part, picture
 
@@ -167,3 +170,22 @@ def test_no_tenant_finds_an_image_that_another_has_had_processed(model, monkeypa
                 server.http.post(path, json=body, headers={"x-api-key": key}).raise_for_status()
                 counts.append(len(processed))
     assert counts == [1, 1, 2, 2]
+
+
+def test_few_fetched_files_are_held_at_once(model, monkeypatch):
+    engine, held, process = scripted_engine(model.folder), [0], ImageLoader._process
+
+    async def fetch(url, hosts):
+        held.append(1)
+        return file_of(picture(seed=int(url)))
+
+    async def load_many():
+        images = ImageLoader(engine.model.tower, str, engine.settings)
+        urls = [{"mark": str(number)} for number in range(9)]
+        await asyncio.gather(*(images.load(each, b"", int, "messages") for each in urls))
+
+    monkeypatch.setattr(loader, "MOST_FETCHED", 2)
+    monkeypatch.setattr(sources, "fetch", fetch)
+    monkeypatch.setattr(ImageLoader, "_process", lambda *a: (process(*a), held.append(-1))[0])
+    asyncio.run(load_many())
+    assert held.count(1) == 9 and max(accumulate(held)) <= 2

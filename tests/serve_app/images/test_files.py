@@ -19,6 +19,7 @@ from serve_app.images.decoding import decode
 from tests.support.vision import data_url, file_of, picture
 
 FILE = file_of(picture())
+SIGNED = "/shot%281%29%2Ca.png?credential=me%40host%2Fkey%3A1&signature=a%2Bb%3D"
 
 
 @pytest.mark.parametrize(
@@ -113,12 +114,12 @@ def fetched(path, hosts=("127.0.0.1",), scheme="http"):
     asked = []
 
     async def answer(request):
-        asked.append(request.path)
-        redirects = {"/moved": "/image", "/loop": "/loop"}
+        asked.append(request.raw_path)
+        redirects = {"/moved": "/image", "/loop": "/loop", "/signed": SIGNED}
         # This is the same server, under a name that isn't listed.
         redirects["/away"] = f"http://localhost:{request.url.port}/image"
         if request.path in redirects:
-            raise web.HTTPFound(redirects[request.path])
+            return web.Response(status=302, headers={"location": redirects[request.path]})
         if request.path == "/slow":
             await asyncio.sleep(60)
         if request.path == "/swelling":
@@ -149,6 +150,12 @@ def test_only_listed_hosts_are_asked():
     assert "the host localhost is not in" in refusal and asked == ["/away"]
     refusal, asked = fetched("/image", scheme="file")
     assert "must start with data:" in refusal and not asked
+
+
+def test_a_signed_url_is_asked_for_as_it_was_written():
+    assert fetched(SIGNED)[1] == [SIGNED]
+    assert fetched("/signed")[1] == ["/signed", SIGNED]
+    assert fetched("/café 1.png?a b#c", scheme="HTTP")[1] == ["/caf%C3%A9%201.png?a%20b"]
 
 
 @pytest.mark.parametrize(
