@@ -28,7 +28,8 @@ def with_drafter(target: ModelSpec, settings: Settings) -> ModelSpec:
             f"splits a drafter over the target's {tp_size} GPUs. Leave it out."
         )
     own = config.model_dump(include={"model", "revision", "quantization"})
-    source = settings.model_copy(update=own | {"hf_overrides": {}, "speculative_config": None})
+    own |= {"hf_overrides": {}, "speculative_config": None, "language_model_only": True}
+    source = settings.model_copy(update=own)
     method = config.method or _method_of(source)
     return replace(target, drafter=_DESCRIBE[method](source, target, settings))
 

@@ -44,7 +44,7 @@ def describe_tower(
     if importlib.util.find_spec("PIL") is None:
         return "Stillup was installed without its `vision` extra"
 
-    from modeling.vision.loading import tensor_shapes
+    from modeling.vision.loading import check_processor, tensor_shapes
 
     if unknown := settings.mm_processor_kwargs.keys() - set(family.processor_options):
         raise StartupError(
@@ -52,9 +52,10 @@ def describe_tower(
             f"options are: {', '.join(family.processor_options) or 'none'}."
         )
     figures = json.loads(config.to_json_string(use_diff=False))
-    tower = family(figures, processor_config | settings.mm_processor_kwargs)
+    tower = family(figures, _with_options(processor_config, settings.mm_processor_kwargs))
     try:
         shapes, most_tokens = tensor_shapes(tower), tower.largest_image(tower.processor())
+        check_processor(tower)
     except Exception as error:  # transformers' validators share no base class
         raise StartupError(
             f"Can't make the vision tower or the image processor of {settings.model}: {error}. "
@@ -71,3 +72,9 @@ def describe_tower(
             "--language-model-only."
         )
     return replace(tower, shapes=shapes, most_tokens=most_tokens)
+
+
+def _with_options(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Qwen's processor has two spellings of its size, of which the older would win."""
+    outdated = ("min_pixels", "max_pixels") if "size" in options else ()
+    return {key: value for key, value in stored.items() if key not in outdated} | options

@@ -4,6 +4,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 from torch import Tensor
 from transformers import AutoConfig
@@ -20,6 +21,14 @@ def tensor_shapes(tower: Tower) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         tensors = _empty_modules(tower).state_dict()
     return {_plain(key): tuple(tensor.shape) for key, tensor in tensors.items()}
+
+
+def check_processor(tower: Tower) -> None:
+    """Pixels of another shape than the tower takes would bring down the workers."""
+    image = tower.process(tower.processor(), PIL.Image.new("RGB", (131, 29)), str).images[0]
+    made, (_, wanted) = image.pixels.shape, tower.pixel_shape(image.tokens)
+    if made != wanted:
+        raise ValueError(f"the processor's pixels have shape {made}, but the tower takes {wanted}")
 
 
 class LoadedTower:

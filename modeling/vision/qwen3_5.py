@@ -46,7 +46,9 @@ class Qwen35Tower(Tower):
         return Processed(self._text(image.tokens, spell), [image])
 
     def largest_image(self, processor: Any) -> int:
-        return processor.size["longest_edge"] // (processor.patch_size * self._merge) ** 2
+        # Despite their names these are areas. A small picture is enlarged whatever the other is.
+        pixels = max(processor.size["longest_edge"], processor.size["shortest_edge"])
+        return int(pixels // (processor.patch_size * self._merge) ** 2)
 
     def pixel_shape(self, tokens: int) -> tuple[Grid, tuple[int, ...]]:
         patch_size = self.config["vision_config"]["patch_size"]

@@ -15,6 +15,7 @@ from contracts.errors import StartupError
 from contracts.images import ImageCost
 from contracts.requests import Sampling, Submission
 from contracts.settings import Settings
+from execution.startup.tower_cost import made_up_image
 from kv.blocks import SCRATCH_BLOCK
 from modeling.checkpoint.files import read_model_spec
 from tests.modeling.test_quantization import FORMATS
@@ -225,6 +226,56 @@ def test_what_leaves_the_tower_out(seeing, tmp_path):
         read(folder, mm_processor_kwargs={"max_pixels": 1024})
     smaller = read(seeing("qwen3.5").folder, mm_processor_kwargs={"max_pixels": 1024})
     assert smaller.tower.most_tokens == 16
+
+
+def tower_with(model, folder, stored, **options):
+    """`stored` goes into the processor's file, and `options` are the user's."""
+    shutil.copy(model.folder / "config.json", folder)
+    config = json.loads((model.folder / "preprocessor_config.json").read_text())
+    (folder / "preprocessor_config.json").write_text(json.dumps(config | stored))
+    return read_model_spec(Settings(model=str(folder), mm_processor_kwargs=options)).tower
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "options"),
+    [
+        ("gemma3", {"size": {"height": 64, "width": 64}}, {}),
+        ("gemma3", {"do_resize": False}, {}),
+        ("gemma-4-26b", {"pooling_kernel_size": 2}, {}),
+        ("smolvlm", {"max_image_size": {"longest_edge": 60}}, {}),
+        ("qwen3.5", {"patch_size": 8}, {}),
+        ("qwen3.5", {}, {"size": {"longest_edge": 1024}}),
+        ("qwen3.5", {}, {"max_pixels": 0}),
+    ],
+)
+def test_a_processor_that_would_fail_on_images_is_refused_at_once(
+    seeing, tmp_path, family, stored, options
+):
+    with pytest.raises(StartupError, match="Mend its files or mm_processor_kwargs"):
+        tower_with(seeing(family), tmp_path, stored, **options)
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "tokens"),
+    [
+        ({"max_pixels": 16384}, {"size": {"shortest_edge": 256, "longest_edge": 1024}}, 16),
+        ({}, {"max_pixels": 1.024e3}, 16),
+        ({}, {"min_pixels": 65536}, 1024),
+    ],
+)
+def test_start_up_measures_the_largest_image_that_the_options_allow(
+    seeing, tmp_path, stored, options, tokens
+):
+    tower = tower_with(seeing("qwen3.5"), tmp_path, stored, **options)
+    [image] = tower.process(tower.processor(), picture(64, 64), str).images
+    assert made_up_image(tower, 10**6).tokens == image.tokens == tokens
+
+
+def test_a_draft_models_own_tower_is_no_obstacle(seeing):
+    draft = {"model": str(seeing("gemma3").folder)}
+    options = {"speculative_config": draft, "mm_processor_kwargs": {"max_soft_tokens": 140}}
+    model = read_model_spec(Settings(model=str(seeing("gemma-4-26b").folder), **options))
+    assert model.tower.most_tokens == 140 and model.drafter.tower is None
 
 
 @pytest.mark.slow
