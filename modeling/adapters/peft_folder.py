@@ -14,7 +14,7 @@ from contracts.errors import AdapterError, StartupError
 from contracts.settings import Settings
 from modeling.adapters.peft_config import MERGE_INSTEAD, PeftConfig, read_peft_config
 from modeling.checkpoint.files import adapter_folder, read_model_spec
-from modeling.checkpoint.wrappers import plain_name
+from modeling.checkpoint.wrappers import VISION_TENSORS, plain_name
 from modeling.parallel.sharding import whole_model
 from modeling.spec import ModelSpec
 from modeling.weight_table import weight_table
@@ -24,6 +24,7 @@ _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # numpy has no bfloat16, so such a tensor stays as its bits.
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 _LARGEST_VALUE = float(np.finfo(np.float16).max)
+_TOWERS = (*VISION_TENSORS, "model.visual.")
 
 log = logging.getLogger("stillup")
 
@@ -46,8 +47,13 @@ class AdapterSummary:
     digest: bytes  # of its tensors and their scales
     config: PeftConfig
     shapes: dict[str, tuple[int, int]]  # the outputs and inputs of each module that it changes
+    rank: int  # the highest
 
-    def check_fits(self, model: ModelSpec) -> None:
+    def check_fits(self, model: ModelSpec, max_rank: int) -> None:
+        if self.rank > max_rank:
+            raise AdapterError(
+                f"Its rank is {self.rank}, but max_lora_rank is {max_rank}. Raise that."
+            )
         adaptable = adaptable_modules(model)
         for module, shape in self.shapes.items():
             if module not in adaptable:
@@ -82,7 +88,7 @@ def check_listed_adapters(models: list[Settings]) -> None:
                 if name in names:
                     raise AdapterError("A model or another adapter has that name.")
                 summary, _ = read_adapter(path, settings)
-                summary.check_fits(model)
+                summary.check_fits(model, settings.max_lora_rank)
             except AdapterError as error:
                 raise StartupError(f"The adapter {name} can't be served. {error}") from None
             summary.warn_of_other_base(name, settings)
@@ -96,16 +102,22 @@ def read_adapter(source: str, settings: Settings) -> tuple[AdapterSummary, Adapt
         config = read_peft_config(folder / CONFIG_FILE)
     except StartupError as error:
         raise AdapterError(str(error)) from None
+    if not (folder / TENSOR_FILE).exists():
+        raise AdapterError(f"{source} has no {TENSOR_FILE}, the only format Stillup reads.")
     tensors = _read_safetensors(folder / TENSOR_FILE)
     weights, digest = {}, hashlib.sha256()
     for module, (a, b) in sorted(_by_module(tensors).items()):
+        # PEFT adapts a tower too if its modules have the targets' names. Text leaves its B at zero.
+        if plain_name(module).startswith(_TOWERS) and not b.any():
+            continue
         weights[plain_name(module)] = factors = Factors(a, b, config.scale(module))
-        _check_factors(module, factors, config.rank(module), settings.max_lora_rank)
+        _check_factors(module, factors, config.rank(module))
         digest.update(f"{module} {factors.scale} {a.shape} {a.dtype} {b.shape} {b.dtype}".encode())
         digest.update(a.data)
         digest.update(b.data)
     shapes = {module: (len(b), a.shape[1]) for module, (a, b, _) in weights.items()}
-    return AdapterSummary(digest.digest(), config, shapes), weights
+    rank = max((len(factors.a) for factors in weights.values()), default=0)
+    return AdapterSummary(digest.digest(), config, shapes, rank), weights
 
 
 def adaptable_modules(model: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -157,15 +169,13 @@ def _by_module(tensors: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np
     return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
 
 
-def _check_factors(module: str, factors: Factors, rank: int, max_rank: int) -> None:
+def _check_factors(module: str, factors: Factors, rank: int) -> None:
     a, b, scale = factors
     if (a.ndim, b.ndim) != (2, 2) or len(a) != rank or b.shape[1] != rank:
         raise AdapterError(
             f"{CONFIG_FILE} gives {module} rank {rank}, but its tensors have shapes {a.shape} "
             f"and {b.shape}."
         )
-    if rank > max_rank:
-        raise AdapterError(f"Its rank is {rank}, but max_lora_rank is {max_rank}. Raise that.")
     # In plain torch, an infinity in one slot would reach the rows of the others.
     for values in (as_float32(a), as_float32(b) * scale):
         if not (np.abs(values) <= _LARGEST_VALUE).all():
@@ -177,7 +187,7 @@ def _why_not(module: str, model: ModelSpec) -> str:
     known = {each.module for weight in table.values() for each in weight.slices}
     if ".experts" in module:
         return f"It changes {module}, but adapters on experts are not supported. {MERGE_INSTEAD}"
-    if module in known or module == "lm_head" or re.search("vision|visual|projector", module):
+    if module in known or module == "lm_head" or module.startswith(_TOWERS):
         return f"It changes {module}, on which adapters are not supported. {MERGE_INSTEAD}"
     return f"It is of another model: it changes {module}, which this model doesn't have."
 

@@ -25,7 +25,7 @@ from serve_app.fleet.reports import AdapterEntry, AdapterList, latest_entries
 class AdapterCopy:
     adapter: Adapter
     summary: AdapterSummary
-    fits: ModelSpec | None = None  # the model that it was last checked against
+    fits: ModelSpec | None = None  # of the version that it was last checked against
 
 
 class AdapterCatalog:
@@ -51,7 +51,7 @@ class AdapterCatalog:
         if copy is None or (copy.done() and copy.exception()):  # Its files may be back.
             copy = self._start_reading(entry, settings)
         try:
-            return await self._checked(await asyncio.shield(copy), model)
+            return await self._checked(await asyncio.shield(copy), settings, model)
         except AdapterError as error:
             raise RequestError(f"The adapter {name} can't be served. {error}", 503) from None
 
@@ -61,7 +61,7 @@ class AdapterCatalog:
         entry = AdapterEntry(0, name, path, settings.names[0])
         try:
             copy = await asyncio.wrap_future(self._reader.submit(_read, entry, settings))
-            await self._checked(copy, model)
+            await self._checked(copy, settings, model)
         except AdapterError as error:
             raise RequestError(f"{name} can't be loaded. {error}", param="lora_path") from None
         copy.summary.warn_of_other_base(name, settings)
@@ -118,9 +118,9 @@ class AdapterCatalog:
         copy.add_done_callback(on_read)
         return copy
 
-    async def _checked(self, copy: AdapterCopy, model: ModelSpec) -> Adapter:
+    async def _checked(self, copy: AdapterCopy, settings: Settings, model: ModelSpec) -> Adapter:
         if copy.fits is not model:
-            await asyncio.to_thread(copy.summary.check_fits, model)
+            await asyncio.to_thread(copy.summary.check_fits, model, settings.max_lora_rank)
             copy.fits = model
         return copy.adapter
 

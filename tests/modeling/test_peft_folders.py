@@ -3,15 +3,22 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from contracts.errors import StartupError
 from contracts.settings import parse_settings
-from modeling.adapters.peft_folder import CONFIG_FILE, TENSOR_FILE, check_listed_adapters
+from modeling.adapters.peft_folder import (
+    CONFIG_FILE,
+    TENSOR_FILE,
+    check_listed_adapters,
+    read_adapter,
+)
 from tests.support.adapters import write_adapter
 from tests.support.models import write_model
+from tests.support.vision import Seeing, picture
 
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -103,6 +110,31 @@ def test_a_file_that_is_cut_short(tiny, folder, kept):
 def test_an_adapter_of_another_model(tiny, saved, changes):
     with pytest.raises(StartupError, match="of another model"):
         check(tiny, saved, hf_overrides=changes)
+
+
+def test_an_adapter_in_pefts_older_format(tiny, folder):
+    (folder / TENSOR_FILE).rename(folder / "adapter_model.bin")
+    with pytest.raises(StartupError, match="the only format Stillup reads"):
+        check(tiny, folder)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3.5", "smolvlm"])
+def test_a_tower_that_was_targeted_is_refused_only_if_it_was_trained(tmp_path, family):
+    model, folder = Seeing(tmp_path / "model", family), tmp_path / "adapter"
+    adapted = peft.get_peft_model(model.reference, peft.LoraConfig(target_modules="all-linear"))
+
+    def train(**inputs):
+        adapted(**inputs).logits.square().mean().backward()
+        torch.optim.AdamW(adapted.parameters()).step()
+        adapted.save_pretrained(folder)
+
+    train(input_ids=torch.tensor([[5, 6, 7]]))
+    check(model.folder, folder)
+    summary, _ = read_adapter(str(folder), parse_settings({"model": str(model.folder)}))
+    assert "model.layers.0.mlp.up_proj" in summary.shapes
+    train(**model.processor(text=[model.placeholder], images=[[picture()]], return_tensors="pt"))
+    with pytest.raises(StartupError, match="on which adapters are not supported"):
+        check(model.folder, folder, language_model_only=True)
 
 
 def test_a_name_that_is_taken(tiny, saved):

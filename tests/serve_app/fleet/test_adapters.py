@@ -1,6 +1,7 @@
 """How a change of adapters reaches replicas that are there, and those that come later."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import ray
@@ -80,3 +81,13 @@ async def test_nothing_changes_at_run_time_unless_that_was_asked_for(start, fold
         with pytest.raises(RequestError, match="allow_runtime_lora_updating"):
             await change
     assert names(ingress) == ["none", "listed"]
+
+
+@scenario
+async def test_a_version_with_a_lower_rank_refuses_what_an_earlier_one_read(start):
+    _, ingress = await start()
+    assert await digest(ingress, "listed")
+    pool = await ingress.fleet.pool("listed")
+    later = pool.settings.model_copy(update={"max_lora_rank": 4})
+    with pytest.raises(RequestError, match="max_lora_rank is 4"):
+        await ingress.fleet.adapters.get("listed", later, replace(pool.model))
