@@ -1,6 +1,5 @@
 """A draft model: an ordinary, smaller checkpoint with the target's tokenizer."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
     if model.vocab_size != target.vocab_size:
         raise StartupError(
             f"{name} has a vocabulary of {model.vocab_size}, but the target's is "
-            f"{target.vocab_size}. It needs the same tokenizer."
+            f"{target.vocab_size}. It needs the same tokenizer and vocab_size."
         )
     own, targets = _vocabulary(model_folder(source)), _vocabulary(tokenizer_folder(settings))
     if own and targets and own != targets:
@@ -32,7 +31,7 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
         raise StartupError(f"{name} has recurrent layers, which a drafter can't. Try mtp.")
     if read_config(source).get("dual_chunk_attention_config"):
         raise StartupError(f"{name} has Dual Chunk Attention, which a drafter can't.")
-    return DrafterSpec(**vars(replace(model, tower=None)), source=source)
+    return DrafterSpec(**vars(model), source=source)
 
 
 def _vocabulary(folder: Path) -> Any:

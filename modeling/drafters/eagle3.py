@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
+from pydantic import BaseModel, PositiveInt, ValidationError
+
 from contracts.errors import StartupError
 from contracts.hardware import TensorShape
 from contracts.settings import Settings
@@ -31,7 +33,21 @@ if TYPE_CHECKING:
     from modeling.layers.rank_weights import RankWeights
 
 _LAYER, _TARGET_IDS = llama.prefix(0), "model.d2t"
-_LAYER_IDS = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids")
+
+
+class _Options(BaseModel):
+    """What its config.json has beside a Llama's keys, at the top or under `eagle_config`."""
+
+    eagle_config: dict[str, Any] | None = None
+    transformer_layer_config: dict[str, Any] | None = None  # if the Llama's keys aren't at the top
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    aux_hidden_state_layer_ids: list[int] | None = None
+    target_hidden_size: PositiveInt | None = None
+    draft_vocab_size: PositiveInt | None = None
+    fc_norm: bool | None = None
+    norm_before_fc: bool | None = None
+    norm_before_residual: bool | None = None
+    norm_output: bool | None = None
 
 
 def recognizes(config: dict[str, Any]) -> bool:
@@ -48,27 +64,29 @@ def forward(layer: LoadedLayer, joined: Tensor, batch: ForwardBatch) -> Tensor:
 def describe(source: Settings, target: ModelSpec, settings: Settings) -> DrafterSpec:
     folder = model_folder(source)
     stored = read_json(folder / "config.json")
-    options = stored | (stored.get("eagle_config") or {})
-    config = _layer_config(source, options)
+    stored |= _options(source, stored).eagle_config or {}
+    options = _options(source, stored)
+    config = _layer_config(source, stored)
     count, name = len(target.layers), f"The EAGLE-3 drafter {source.model}"
-    layers = next(filter(None, map(options.get, _LAYER_IDS)), (2, count // 2, count - 3))
-    state_size = options.get("target_hidden_size") or config.hidden_size
-    draft_vocab = options.get("draft_vocab_size") or config.vocab_size
+    named = options.eagle_aux_hidden_state_layer_ids or options.aux_hidden_state_layer_ids
+    layers = named or [2, count // 2, count - 3]
+    state_size = options.target_hidden_size or config.hidden_size
+    draft_vocab = options.draft_vocab_size or config.vocab_size
     if (state_size, config.vocab_size) != (target.hidden_size, target.vocab_size):
         raise StartupError(
             f"{name} was made for a model with a hidden size of {state_size} and a vocabulary of "
             f"{config.vocab_size}, but the target has {target.hidden_size} and {target.vocab_size}."
         )
     if len(set(layers)) < len(layers) or not all(layer in range(count + 1) for layer in layers):
-        raise StartupError(f"{name} reads the layers {list(layers)}, but the target has {count}.")
+        raise StartupError(f"{name} reads the layers {layers}, but the target has {count}.")
 
     def norm(module: str, size: int = config.hidden_size) -> RmsNorm:
         return RmsNorm(module, size, config.rms_norm_eps)
 
     state_norms = tuple(norm(f"model.fc_norm.{n}", state_size) for n in range(len(layers)))
-    if not options.get("fc_norm"):
+    if not options.fc_norm:
         joint_norm = norm("model.input_norm", len(layers) * state_size)
-        state_norms = (joint_norm,) if options.get("norm_before_fc") else ()
+        state_norms = (joint_norm,) if options.norm_before_fc else ()
     model = llama.describe(config)
     joint = Eagle3Joint(
         target_layers=tuple(layers),
@@ -76,8 +94,8 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
         state_norms=state_norms,
         embedding_norm=norm(f"{_LAYER}.input_layernorm"),
         feature_norm=norm(f"{_LAYER}.hidden_norm"),
-        norm_before_residual=bool(options.get("norm_before_residual")),
-        output_norm=model.final_norm if options.get("norm_output") else None,
+        norm_before_residual=bool(options.norm_before_residual),
+        output_norm=model.final_norm if options.norm_output else None,
         draft_vocab=draft_vocab,
         target_vocab=target.vocab_size,
     )
@@ -95,14 +113,24 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
     return DrafterSpec(**vars(model), source=source, joint=joint, plain_name=_plain_name)
 
 
-def _layer_config(source: Settings, options: dict[str, Any]) -> llama.Config:
+def _options(source: Settings, stored: dict[str, Any]) -> _Options:
+    try:
+        return _Options.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(
+            f"In the config.json of {source.model}, {problem['loc'][0]}: {problem['msg']}."
+        ) from None
+
+
+def _layer_config(source: Settings, stored: dict[str, Any]) -> llama.Config:
     from transformers import LlamaConfig
 
-    layer = options.get("transformer_layer_config") or options
+    layer = stored.get("transformer_layer_config") or stored
     supported = {
-        "speculators_model_type": (options, "eagle3"),
-        "use_aux_hidden_state": (options, True),
-        "quantization_config": (options, None),
+        "speculators_model_type": (stored, "eagle3"),
+        "use_aux_hidden_state": (stored, True),
+        "quantization_config": (stored, None),
         "num_hidden_layers": (layer, 1),
         "model_type": (layer, "llama"),
     }

@@ -221,6 +221,10 @@ def test_a_bad_config_is_refused(llama, config, message):
         ({"vocab_size": 400}, "vocabulary of 400"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "but the target has 3"),
         ({"speculators_model_type": "dflash"}, "speculators_model_type is dflash"),
+        ({"eagle_aux_hidden_state_layer_ids": 2}, "eagle_aux_hidden_state_layer_ids"),
+        ({"eagle_config": {"draft_vocab_size": -1}}, "draft_vocab_size"),
+        ({"eagle_config": [1]}, "eagle_config"),
+        ({"transformer_layer_config": "llama"}, "transformer_layer_config"),
     ],
 )
 def test_another_models_eagle3_is_refused_by_its_config(llama, tmp_path, changes, message):
