@@ -19,6 +19,7 @@ from tests.support.drafters import fixed
 from tests.support.hardware import DEVICE
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import generate_in_group
+from tests.support.published import Published
 
 PROMPTS = [models.random_tokens(length, seed=length) for length in (45, 6)]
 # At such a temperature the noise decides, so even a random drafter is often right.
@@ -88,6 +89,11 @@ def test_eagle3(llama, tmp_path, options):
 def test_multi_token_prediction(tmp_path, variant):
     reference = drafters.add_mtp(models.write_model(tmp_path, variant))
     check_drafter(tmp_path, {"method": "mtp"}, reference)
+
+
+def test_multi_token_prediction_with_latent_attention(tmp_path):
+    folder = Published(tmp_path, "deepseek-v3", num_nextn_predict_layers=0).folder
+    check_drafter(folder, {"method": "mtp"}, drafters.add_mtp(folder))
 
 
 def logits_of(folder):

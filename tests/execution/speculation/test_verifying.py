@@ -118,6 +118,7 @@ def check_against_plain(folder, seed, samplings, config=None, **settings):
         for n, (each, count) in enumerate((each, rng.randint(30, 70)) for each in samplings)
     ]
     plain = engine_for(folder, blocks=600, block_size=settings.get("block_size", 16))
+    plain.runner.pool.pages[:, 1:] = torch.nan
     expected = outputs(plain, requests)
     texts = [
         prompt + [token or 0 for token, _, _ in answer]
@@ -134,7 +135,8 @@ def check_against_plain(folder, seed, samplings, config=None, **settings):
     shared = right.keys() & found.keys()
     assert len(shared) > 5
     for key in shared:
-        used = right[key] != 0  # A snapshot doesn't fill its last block.
+        used = ~right[key].isnan()  # A snapshot doesn't fill its last block.
+        assert used.all() or plain.runner.setup.state_blocks
         torch.testing.assert_close(found[key][used], right[key][used], atol=2e-3, rtol=2e-3)
 
 

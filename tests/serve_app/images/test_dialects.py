@@ -118,6 +118,23 @@ def test_pillows_images_from_python(model):
         asyncio.run(generate(Dispatcher(engine), raw | {"prompt": ["No place for it."]}))
 
 
+@pytest.mark.parametrize("family", ["gemma3", "gemma-4-26b"])
+def test_gemma_from_the_request_to_transformers_answer(tmp_path, family):
+    model = Seeing(tmp_path, family)
+    call = {"type": "tool_use", "id": "a", "name": "a", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [block(SECOND)]}
+    turns = [("user", [text("Look:"), block(FIRST)]), ("assistant", [call]), ("user", [result])]
+    with scripted_server(model.folder) as server:
+        messages = [{"role": role, "content": content} for role, content in turns]
+        server.anthropic.messages.create(model="tiny", max_tokens=5, messages=messages)
+    submission, engine = server.submission, LocalEngine(model.folder)
+    engine.submit(0, submission.prompt, 5, images=submission.images)
+    rendered = "<s>user\nLook:{}</s><s>assistant\na</s><s>tool\n{}</s><s>assistant\n"
+    prompt, answer, _ = model.expected(rendered, [FIRST, SECOND], 5)
+    assert list(submission.prompt) == prompt
+    assert [progress.token for progress in engine.progress()] == answer
+
+
 def test_a_template_for_text_alone_shows_images_too(model):
     with scripted_server(model.folder, chat_template=models.TEMPLATE) as server:
         server.chat([text("Look:"), image_part(FIRST), text("What is it?")]).raise_for_status()
