@@ -18,7 +18,7 @@ from modeling.checkpoint.dummy import fill_randomly
 from modeling.checkpoint.files import weights_folder
 from modeling.checkpoint.fill_weights import checkpoint_warnings, load_kv_scales, load_weights
 from modeling.checkpoint.reader import Checkpoint
-from modeling.drafters.loading import load_drafter
+from modeling.drafters.loading import load_drafter, open_drafter
 from modeling.weight_table import weight_table
 
 log = logging.getLogger("stillup")
@@ -36,6 +36,9 @@ class RankStore:
     def load_weights(self) -> int:
         """Fill the weights, or refill them in place. Returns their checksum."""
         setup, tensors = self._setup, self.weights.tensors
+        # A drafter's files are checked first, since the target's can take minutes to load.
+        drafter = setup.model.drafter if setup.drafter else None
+        drafter_checkpoint = open_drafter(drafter) if drafter else None
         if setup.settings.load_format == "dummy":
             checkpoint = None
             fill_randomly(self._table, tensors)
@@ -47,9 +50,9 @@ class RankStore:
                     log.warning(warning)
         if setup.kv_dtype != setup.dtype:
             load_kv_scales(checkpoint, setup.model, setup.shard, tensors)
-        if setup.drafter and setup.model.drafter:
+        if setup.drafter and drafter:
             fp8_kv = setup.kv_dtype != setup.dtype
-            load_drafter(setup.model.drafter, setup.drafter.shard, tensors, fp8_kv)
+            load_drafter(drafter_checkpoint, drafter, setup.drafter.shard, tensors, fp8_kv)
         checksum = weights_checksum(self.weights, ops_for(self._setup.device))
         torch.cuda.empty_cache()
         return checksum

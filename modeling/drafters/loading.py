@@ -13,18 +13,29 @@ from modeling.drafters.spec import DrafterSpec, own_tensors
 from modeling.weight_table import weight_table
 
 
+def open_drafter(model: DrafterSpec) -> Checkpoint | None:
+    """None for dummy weights."""
+    if model.source.load_format == "dummy":
+        return None
+    checkpoint = Checkpoint(weights_folder(model.source, model.commit), model.plain_name)
+    # A tensor that is left out would only show as drafts that are seldom accepted.
+    if problems := checkpoint_warnings(checkpoint, model):
+        raise StartupError(f"The drafter in {model.source.model} is refused. {problems[0]}")
+    return checkpoint
+
+
 def load_drafter(
-    model: DrafterSpec, shard: Shard, with_targets: dict[str, Tensor], fp8_kv: bool
+    checkpoint: Checkpoint | None,
+    model: DrafterSpec,
+    shard: Shard,
+    with_targets: dict[str, Tensor],
+    fp8_kv: bool,
 ) -> None:
     """`with_targets` has the target's tensors too, which must have been filled."""
-    table, tensors, checkpoint = weight_table(model, shard), own_tensors(with_targets), None
-    if model.source.load_format == "dummy":
+    table, tensors = weight_table(model, shard), own_tensors(with_targets)
+    if checkpoint is None:
         fill_randomly(table, tensors)
     else:
-        checkpoint = Checkpoint(weights_folder(model.source, model.commit), model.plain_name)
-        # A tensor that is left out would only show as drafts that are seldom accepted.
-        if problems := checkpoint_warnings(checkpoint, model):
-            raise StartupError(f"The drafter in {model.source.model} is refused. {problems[0]}")
         if model.joint and "embedding" in table and EMBEDDING not in checkpoint:
             if table.pop("embedding").shape != with_targets["embedding"].shape:
                 raise StartupError(f"{model.source.model} needs an embed_tokens of its own.")

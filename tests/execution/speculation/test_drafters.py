@@ -252,7 +252,10 @@ def test_a_draft_model_that_does_not_suit_is_refused(llama, tmp_path):
         planned(llama, {"model": str(file.parent)})
 
 
-def test_a_drafter_with_an_unknown_tensor_is_refused(llama, tmp_path):
+def test_a_drafter_with_an_unknown_tensor_is_refused_before_the_target_loads(
+    llama, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("execution.memory.store.load_weights", lambda *_, **__: pytest.fail())
     file = drafters.write_eagle3(tmp_path / "eagle", llama) / "model.safetensors"
     save_file(load_file(file) | {"gate.weight": torch.ones(3)}, file)
     with pytest.raises(StartupError, match=r"gate\.weight"):
