@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -23,6 +25,15 @@ PROMPTS = [models.random_tokens(length, seed=length) for length in (1, 16, 45, 9
 def test_logits_match_transformers(variant, tmp_path):
     folder = models.write_model(tmp_path, variant)
     assert worst_error(folder, PROMPTS, 6, max_num_batched_tokens=37)[0] < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "ministral"])
+def test_mistral_has_windows_only_in_the_layers_that_its_config_names(tmp_path, model_type):
+    types = ["full_attention", "sliding_attention", "full_attention"]
+    path = models.write_model(tmp_path, "mistral-window", head_dim=16) / "config.json"
+    changes = {"layer_types": types, "model_type": model_type}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert worst_error(tmp_path, PROMPTS[2:3], 2)[0] < 1e-4
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 8e-2), ("half", 1e-2)])
