@@ -9,7 +9,7 @@ import random
 import re
 import string
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import regex
 
@@ -177,32 +177,39 @@ class CallReader:
         self._state, self._end, self._wrapped = self._in_arguments, _ObjectEnd(), wrapped
 
     def _in_arguments(self) -> bool:
-        """Outside a string, a reserved marker ends arguments that the model has left open."""
-        marker = None
-        if self._form.reserved:
-            marker = self._delimiter.search(self._held, partial=not self._final)
-        text = self._held[: marker.start()] if marker else self._held
-        end = self._end.find(text)
-        self._calls.extend(self._take(end or len(text)))
-        if end:
-            self._state = self._after_arguments if self._wrapped else self._between_calls
-            self._end = _ObjectEnd(depth=1)
-            return True
-        if not marker or marker.partial:
-            return False
-        if self._end.in_string:
-            self._end.find(marker[0])
-            self._calls.extend(self._take(len(marker[0])))
-        else:
+        text, ending = self._take_object()
+        self._calls.extend(text)
+        if ending == "brace" and self._wrapped:
+            self._state, self._end = self._after_arguments, _ObjectEnd(depth=1)
+        elif ending:
             self._state = self._between_calls
-        return True
+        return ending is not None
 
     def _after_arguments(self) -> bool:
-        end = self._end.find(self._held)
-        self._take(end)
-        if end:
+        _, ending = self._take_object()
+        if ending:
             self._state = self._between_calls
-        return bool(end)
+        return ending is not None
+
+    def _take_object(self) -> tuple[str, Literal["brace", "marker"] | None]:
+        """More of the JSON object that is being read, and what has ended it, if anything has.
+
+        Outside a string, a marker ends an object that the model has left open.
+        """
+        taken = ""
+        while True:
+            marker = self._delimiter.search(self._held, partial=not self._final)
+            text = self._held[: marker.start()] if marker else self._held
+            end = self._end.find(text)
+            taken += self._take(end or len(text))
+            if end:
+                return taken, "brace"
+            if not marker or marker.partial:
+                return taken, None
+            if not self._end.in_string:
+                return taken, "marker"
+            self._end.find(marker[0])
+            taken += self._take(len(marker[0]))
 
 
 def _whole_call(text: str) -> tuple[str, str] | None:

@@ -22,6 +22,9 @@ CASES = [
     ("hermes", f'<tool_call>{{"arguments": {ARGS}, "name": "weather"}}', "", ONE),
     ("hermes", '<tool_call>{"name": "time"}</tool_call>', "", [("time", "{}")]),
     ("hermes", f"<tool_call>{CALL}</tool_call> [1] see", "[1] see", ONE),
+    ("hermes", f"<tool_call>{CALL[:-1]}\n</tool_call>\n<tool_call>{CALL}", "", ONE * 2),
+    ("hermes", f"<tool_call>{CALL[:-1]}</tool_call> Done.", "Done.", ONE),
+    ("hermes", f'<tool_call>{CALL[:-1]}, "id": "</tool_call>"}}</tool_call>', "", ONE),
     ("hermes", "<tool_call>{broken}</tool_call>", None, []),
     ("hermes", f"a < b <tool {CALL} ", None, []),
     ("llama3_json", CALL.replace("arguments", "parameters"), "", ONE),
@@ -45,6 +48,13 @@ def test_calls(name, text, content, calls):
     expected = text if content is None else content, calls
     assert read_calls(name, [text]) == read_calls(name, list(text)) == expected
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+
+
+def test_a_marker_ends_arguments_that_were_left_open_unless_it_is_in_a_string():
+    left_open = '{"a": "</tool_call>"'
+    text = f'<tool_call>{{"name": "time", "arguments": {left_open}</tool_call><tool_call>{CALL}'
+    expected = "", [("time", left_open), *ONE]
+    assert read_calls("hermes", [text]) == read_calls("hermes", list(text)) == expected
 
 
 MARKERS = [marker for form in FORMATS.values() for marker in form.markers]
