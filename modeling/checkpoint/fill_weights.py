@@ -73,6 +73,8 @@ def load_kv_scales(
                 if not (scales.isfinite() & (scales > 0)).all():
                     raise checkpoint.error(name, "is not a positive scale")
                 target.copy_(scales[kv_heads] if len(scales) > 1 else scales)
+                if kind == "k":
+                    target.mul_(layer.mixer.key_gain)
 
 
 def _copy(checkpoint: Checkpoint, weight: Weight, target: Tensor, tied_embeddings: bool) -> None:

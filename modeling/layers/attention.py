@@ -90,15 +90,18 @@ class Attention(Mixer):
             table[f"{module}.sinks"] = Weight([own], dtype="float32")
         return table
 
-    def rope_tables(self) -> tuple[np.ndarray, np.ndarray]:
-        """The frequency and the length of each pair's rotation.
+    @property
+    def key_gain(self) -> float:
+        """Backends scale scores by 1 / sqrt(head size).
 
-        Backends scale scores by 1 / sqrt(head size). Any other scale is shared between the query
-        and the key as they are rotated, which costs nothing and suits every backend.
+        Any other scale is shared between the query and the key as they are rotated, which costs
+        nothing and suits every backend.
         """
-        magnitudes = self.rope.magnitudes(self.head_size)
-        if self.scale is not None:
-            magnitudes *= (self.scale * self.head_size**0.5) ** 0.5
+        return 1.0 if self.scale is None else (self.scale * self.head_size**0.5) ** 0.5
+
+    def rope_tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """The frequency and the length of each pair's rotation."""
+        magnitudes = self.rope.magnitudes(self.head_size) * self.key_gain
         return self.rope.frequencies(self.head_size), magnitudes
 
     def attention(self, shard: Shard) -> AttentionDescription:

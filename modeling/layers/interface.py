@@ -89,6 +89,11 @@ class Mixer(Part):
     def token_shapes(self, shard: Shard) -> tuple[TokenShape, ...]:
         """The tensors that it caches for each token, such as K and V."""
 
+    @property
+    def key_gain(self) -> float:
+        """How many times as large as the model's own keys those in the cache are."""
+        return 1.0
+
     def state_words(self, shard: Shard) -> int:
         """The float32 words of a request's recurrent state, if its kind of cache is a state."""
         return 0

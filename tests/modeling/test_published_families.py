@@ -135,6 +135,18 @@ def test_an_fp8_pool_with_the_checkpoints_scales_stays_close(model_of, family, t
     assert 1e-3 < errors(model, engine_of(folder, kv_cache_dtype="fp8"), 4).median() < 0.2
 
 
+def test_gemmas_keys_fit_the_scales_that_were_calibrated_on_transformers(tmp_path):
+    model = published.Published(tmp_path / "plain", "gemma-4-text", head_dim=256)
+    prompt = models.random_tokens(15)
+    cache = model.reference(torch.tensor([prompt]), use_cache=True).past_key_values
+    scales = {
+        f"model.layers.{index}.self_attn.k_scale": layer.keys.detach().abs().max() / 448
+        for index, layer in enumerate(cache.layers)
+    }
+    folder = copy_with(model.folder, tmp_path / "scaled", model.tensors | scales)
+    assert errors(model, engine_of(folder, kv_cache_dtype="fp8"), 1, [prompt]).max() < 0.1
+
+
 @pytest.mark.slow
 @each_design
 def test_two_stages_of_two_ranks(model_of, family):
