@@ -29,6 +29,16 @@ from modeling.spec import ModelSpec
 Describe = Callable[[llama.Config], ModelSpec]
 
 
+def _plain(describe_text: Describe, *model_types: str) -> Describe:
+    """For a checkpoint of a text model alone. transformers goes by its type, and not its name."""
+
+    def describe_plain(config: llama.Config) -> ModelSpec:
+        _require_type(config, config, model_types)
+        return describe_text(config)
+
+    return describe_plain
+
+
 def _wrapped(describe_text: Describe, *text_types: str, may_tie: bool = False) -> Describe:
     """For a checkpoint with a vision tower, whose text model this describes.
 
@@ -36,12 +46,12 @@ def _wrapped(describe_text: Describe, *text_types: str, may_tie: bool = False) -
     """
 
     def describe_wrapper(config: llama.Config) -> ModelSpec:
-        text = config.text_config
-        if text.model_type not in text_types:
+        if (text := getattr(config, "text_config", None)) is None:
             raise StartupError(
-                f"{config.architectures[0]} is supported with a text model of type "
-                f"{' or '.join(text_types)}, but this one's is {text.model_type}."
+                f"{config.architectures[0]} is supported with a model_type that has a text_config, "
+                f"but this one's is {config.model_type}."
             )
+        _require_type(config, text, text_types)
         text.architectures, text.dtype = config.architectures, text.dtype or config.dtype
         if may_tie and config.tie_word_embeddings:
             text.tie_word_embeddings = True
@@ -51,33 +61,41 @@ def _wrapped(describe_text: Describe, *text_types: str, may_tie: bool = False) -
     return describe_wrapper
 
 
+def _require_type(config: llama.Config, text: llama.Config, types: tuple[str, ...]) -> None:
+    if text.model_type not in types:
+        raise StartupError(
+            f"{config.architectures[0]} is supported with a text model of type "
+            f"{' or '.join(types)}, but this one's is {text.model_type}."
+        )
+
+
 _KIMI_K25 = _wrapped(deepseek_v3.describe, "kimi_k2", "deepseek_v3")
 ARCHITECTURES: dict[str, Describe] = {
-    "DeepseekV3ForCausalLM": deepseek_v3.describe,
-    "Gemma3ForCausalLM": gemma3.describe,
+    "DeepseekV3ForCausalLM": _plain(deepseek_v3.describe, "deepseek_v3"),
+    "Gemma3ForCausalLM": _plain(gemma3.describe, "gemma3_text"),
     "Gemma3ForConditionalGeneration": _wrapped(gemma3.describe, "gemma3_text"),
-    "Gemma4ForCausalLM": gemma4.describe,
+    "Gemma4ForCausalLM": _plain(gemma4.describe, "gemma4_text"),
     "Gemma4ForConditionalGeneration": _wrapped(gemma4.describe, "gemma4_text"),
-    "Gemma4UnifiedForCausalLM": gemma4.describe,
+    "Gemma4UnifiedForCausalLM": _plain(gemma4.describe, "gemma4_unified_text"),
     "Gemma4UnifiedForConditionalGeneration": _wrapped(gemma4.describe, "gemma4_unified_text"),
-    "Glm4MoeForCausalLM": glm4_moe.describe,
-    "Glm4MoeLiteForCausalLM": glm4_moe.describe_flash,
-    "GlmForCausalLM": glm.describe,
-    "GptOssForCausalLM": gpt_oss.describe,
-    "GraniteMoeForCausalLM": granite_moe.describe,
+    "Glm4MoeForCausalLM": _plain(glm4_moe.describe, "glm4_moe"),
+    "Glm4MoeLiteForCausalLM": _plain(glm4_moe.describe_flash, "glm4_moe_lite"),
+    "GlmForCausalLM": _plain(glm.describe, "glm"),
+    "GptOssForCausalLM": _plain(gpt_oss.describe, "gpt_oss"),
+    "GraniteMoeForCausalLM": _plain(granite_moe.describe, "granitemoe"),
     "Idefics3ForConditionalGeneration": _wrapped(llama.describe, "llama", may_tie=True),
     "KimiK25ForConditionalGeneration": _KIMI_K25,
     "Kimi_K25ForConditionalGeneration": _KIMI_K25,
-    "LlamaForCausalLM": llama.describe,
+    "LlamaForCausalLM": _plain(llama.describe, "llama"),
     "Mistral3ForConditionalGeneration": _wrapped(mistral.describe, "mistral"),
-    "MistralForCausalLM": mistral.describe,
-    "MixtralForCausalLM": mixtral.describe,
-    "Qwen2ForCausalLM": qwen2.describe,
-    "Qwen3ForCausalLM": qwen3.describe,
-    "Qwen3MoeForCausalLM": qwen3_moe.describe,
-    "Qwen3_5ForCausalLM": qwen3_5.describe,
+    "MistralForCausalLM": _plain(mistral.describe, "mistral", "ministral"),
+    "MixtralForCausalLM": _plain(mixtral.describe, "mixtral"),
+    "Qwen2ForCausalLM": _plain(qwen2.describe, "qwen2"),
+    "Qwen3ForCausalLM": _plain(qwen3.describe, "qwen3"),
+    "Qwen3MoeForCausalLM": _plain(qwen3_moe.describe, "qwen3_moe"),
+    "Qwen3_5ForCausalLM": _plain(qwen3_5.describe, "qwen3_5_text"),
     "Qwen3_5ForConditionalGeneration": _wrapped(qwen3_5.describe, "qwen3_5_text", may_tie=True),
-    "Qwen3_5MoeForCausalLM": qwen3_5.describe_moe,
+    "Qwen3_5MoeForCausalLM": _plain(qwen3_5.describe_moe, "qwen3_5_moe_text"),
     "Qwen3_5MoeForConditionalGeneration": _wrapped(
         qwen3_5.describe_moe, "qwen3_5_moe_text", may_tie=True
     ),

@@ -214,6 +214,19 @@ def test_what_is_not_built_is_refused_by_name(tmp_path, family, changes, message
         spec_of(tmp_path, published.config_of(family, **changes))
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3.5", {"architectures": ["Qwen3_5ForCausalLM"]}),
+        ("gemma-4-text", {"architectures": ["Gemma4ForConditionalGeneration"]}),
+        ("gpt-oss", {"architectures": ["LlamaForCausalLM"], "model_type": "granite"}),
+    ],
+)
+def test_an_architecture_that_is_not_of_the_model_type_is_refused(tmp_path, family, changes):
+    with pytest.raises(StartupError, match=r"is supported with .* but this one's is"):
+        spec_of(tmp_path, published.CONFIGS[family] | changes)
+
+
 def test_one_rope_for_both_of_gemmas_kinds_of_layer_is_refused(model_of):
     overrides = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
     with pytest.raises(StartupError, match="a RoPE for each type of layer"):
