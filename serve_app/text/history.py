@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from itertools import groupby
 
 from serve_app.text.tool_calls.interface import CallFormat, Json
 
@@ -40,6 +41,69 @@ def with_one_system_message(messages: list[Json]) -> list[Json]:
     system = [message for message in messages if message["role"] == "system"]
     others = [message for message in messages if message["role"] != "system"]
     return [system[0] | {"content": "\n\n".join(each["content"] for each in system)}, *others]
+
+
+def with_system_in_last_question(messages: list[Json]) -> list[Json]:
+    """Where Mistral 7B's template puts the system message, but only if nothing comes after."""
+    first, *others = messages
+    questions = [message for message in others if message["role"] == "user"]
+    if first["role"] != "system" or not questions:
+        return messages
+    questions[-1]["content"] = f"{first['content']}\n\n{questions[-1]['content']}"
+    return others
+
+
+def with_one_message_a_turn(messages: list[Json]) -> list[Json]:
+    """The user's messages in a row become one, and so do the assistant's."""
+    joined = []
+    for role, group in groupby(messages, key=lambda message: message["role"]):
+        turn = list(group)
+        if role in ("user", "assistant"):
+            texts = [message["content"] for message in turn if message["content"]]
+            calls = [call for message in turn for call in message.get("tool_calls", ())]
+            whole = turn[-1] | {"content": "\n\n".join(texts)}
+            turn = [whole | {"tool_calls": calls} if calls else whole]
+        joined += turn
+    return joined
+
+
+def with_answers_after_results(messages: list[Json]) -> list[Json]:
+    """An empty answer comes between a tool's result and a message of the user's."""
+    answered: list[Json] = []
+    for message in messages:
+        if message["role"] == "user" and answered and answered[-1]["role"] == "tool":
+            answered.append({"role": "assistant", "content": ""})
+        answered.append(message)
+    return answered
+
+
+def with_one_call_each(messages: list[Json]) -> list[Json]:
+    """Each of a message's calls gets a message of its own, which its result follows."""
+    fitted = []
+    for message, results in with_results(messages):
+        if "tool_calls" not in message:
+            fitted += [message, *results]
+            continue
+        calls = message["tool_calls"]
+        places = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
+        turns = [[message | {"tool_calls": calls[:1]}]]
+        turns += (
+            [{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls[1:]
+        )
+        for number, result in enumerate(results):
+            place = places.get(str(result.get("tool_call_id")), min(number, len(calls) - 1))
+            turns[place].append(result)
+        fitted += (each for turn in turns for each in turn)
+    return fitted
+
+
+def with_text_as_parts(messages: list[Json]) -> list[Json]:
+    return [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message["content"], str)
+        else message
+        for message in messages
+    ]
 
 
 def with_calls_as_hermes(messages: list[Json]) -> list[Json]:

@@ -1,6 +1,7 @@
 """Nothing in a conversation is lost on its way through a template that doesn't know of it."""
 
 import json
+from typing import get_args
 
 import pytest
 
@@ -9,12 +10,17 @@ from contracts.settings import parse_settings
 from serve_app.api.openai.bodies import ChatBody, validated
 from serve_app.text.answers.thought_budgets import thought_budget
 from serve_app.text.chat_template import ChatTemplate
+from serve_app.text.conversation import ReasoningEffort
 from serve_app.text.model_text import Text
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 ALTERNATING = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}" + PLAIN
+)
+WITH_CALLS = "{{ tools | tojson }}" + PLAIN.replace(
+    "{% endfor %}",
+    "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.id }}{% endfor %}{% endfor %}",
 )
 # Like Mistral's, it takes ids of nine characters only.
 SHORT_IDS = (
@@ -98,6 +104,58 @@ def test_any_id_suits_a_template_that_wants_short_ones(render):
     assert "<call_abc123XYZ456>" in render(lenient, messages=messages, tools=[WEATHER])
 
 
+def test_a_template_that_takes_one_call_at_a_time_gets_each_with_its_result(render):
+    template = (
+        "{% for m in messages if m.tool_calls | length > 1 %}{{ raise_exception('Only one.') }}"
+        "{% endfor %}" + WITH_CALLS
+    )
+    messages = history("a", "b")
+    messages[2]["content"] = "snow"
+    prompt = render(template, messages=messages, tools=[WEATHER])
+    assert prompt.endswith("Hello[assistant]weather a[tool]snow[assistant]weather b[tool]rain")
+    together = render(WITH_CALLS, messages=messages, tools=[WEATHER])
+    assert together.endswith("Hello[assistant]weather aweather b[tool]snow[tool]rain")
+
+
+def test_messages_in_a_row_are_one_turn_only_if_roles_must_alternate(render):
+    roles = ["user", "user", "assistant", "assistant", "user"]
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles)]
+    assert render(ALTERNATING, messages=messages) == "[user]0\n\n1[assistant]2\n\n3[user]4"
+    assert render(PLAIN, messages=messages) == "[user]0[user]1[assistant]2[assistant]3[user]4"
+
+
+def test_the_user_can_follow_a_result_though_the_template_wants_an_answer_first(render):
+    """As in Mistral's, the turns with calls and results don't count."""
+    turns = "messages | rejectattr('tool_calls') | rejectattr('role', 'eq', 'tool')"
+    template = ALTERNATING.removesuffix(PLAIN).replace("messages", turns) + WITH_CALLS
+    fields = {"messages": [*history("a"), HELLO], "tools": [WEATHER]}
+    assert render(template, **fields).endswith("weather a[tool]rain[assistant][user]Hello")
+    assert render(WITH_CALLS, **fields).endswith("weather a[tool]rain[user]Hello")
+
+
+def test_a_system_message_that_is_shown_only_in_the_users_turn_at_the_end_is_kept(render):
+    """As in Mistral 7B's, which would drop it as soon as a tool has been called."""
+    system = "{{ messages[0].content + '\n\n' if loop.last and m.role == 'user' }}"
+    template = WITH_CALLS.replace("in messages", "in messages if m.role != 'system'")
+    template = template.replace("{{ m.content }}", system + "{{ m.content }}")
+    messages = [{"role": "system", "content": "Be kind."}, *history("a")]
+    asking = render(template, messages=messages[:2], tools=[WEATHER])
+    assert asking.endswith("[user]Be kind.\n\nHello")
+    prompt = render(template, messages=messages, tools=[WEATHER])
+    assert prompt == asking + "[assistant]weather a[tool]rain"
+
+
+def test_a_template_that_shows_only_parts_gets_all_text_as_parts(render):
+    """As Idefics3's, which would show none of it."""
+    template = PLAIN.replace(
+        "{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    )
+    messages = [{"role": "system", "content": "Be kind."}, *history("a")]
+    assert render(template, messages=messages, tools=[WEATHER]) == render(
+        PLAIN, messages=messages, tools=[WEATHER]
+    )
+
+
 def test_the_older_functions_are_tools(render):
     called = {"role": "assistant", "function_call": {"name": "weather", "arguments": "{}"}}
     messages = [HELLO, called, {"role": "function", "name": "weather", "content": "rain"}]
@@ -117,6 +175,20 @@ def test_effort_reaches_the_template_as_a_level_and_as_a_switch(render):
     assert render(template, reasoning_effort="none") == "none False"
     kwargs = {"enable_thinking": False}
     assert render(template, reasoning_effort="low", chat_template_kwargs=kwargs) == "low False"
+
+
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ("low medium xhigh", "low low low medium xhigh xhigh xhigh"),  # Qwen3.8's
+        ("none high", "none high high high high high high"),
+    ],
+)
+def test_a_template_that_refuses_a_level_of_effort_gets_its_nearest(text_with, levels, expected):
+    check = f"raise_exception('No.') if reasoning_effort not in {levels.split()}"
+    template = ChatTemplate(text_with(f"{{{{ {check} else reasoning_effort }}}}"))
+    efforts = get_args(ReasoningEffort)
+    assert [template.render(body(reasoning_effort=each)) for each in efforts] == expected.split()
 
 
 def test_effort_limits_the_thought_if_the_template_has_no_levels(text_with):

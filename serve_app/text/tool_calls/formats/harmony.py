@@ -11,7 +11,7 @@ and grammars of its own.
 
 import json
 
-from serve_app.text.history import thought_of, with_results
+from serve_app.text.history import thought_of, with_one_call_each
 from serve_app.text.tool_calls.interface import CallFormat, Json
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -38,30 +38,16 @@ def _with_default_as_text(schema: object) -> object:
     return schema
 
 
-def _with_one_call_each(messages: list[Json]) -> list[Json]:
-    """The template shows only a message's first call, and takes every result for that call's."""
-    fitted = []
-    for message, results in with_results(messages):
+def _fitted_history(messages: list[Json]) -> list[Json]:
+    for message in messages:
         if thought := thought_of(message):
             message["thinking"] = thought
-        if "tool_calls" not in message:
-            fitted += [message, *results]
-            continue
-        if thought and (preamble := message["content"]):
+        if thought and "tool_calls" in message and (preamble := message["content"]):
             # The template refuses to take both, so the preamble's message rides in the thought's.
             message["thinking"] += f"{END}{NEXT_MESSAGE}{CHANNEL}commentary{MESSAGE}{preamble}"
             message["content"] = ""
-        calls = message["tool_calls"]
-        places = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
-        turns = [[message | {"tool_calls": calls[:1]}]]
-        turns += (
-            [{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls[1:]
-        )
-        for number, result in enumerate(results):
-            place = places.get(str(result.get("tool_call_id")), min(number, len(calls) - 1))
-            turns[place].append(result)
-        fitted += (each for turn in turns for each in turn)
-    return fitted
+    # The template shows only a message's first call, and takes every result for that call's.
+    return with_one_call_each(messages)
 
 
 HARMONY = CallFormat(
@@ -70,6 +56,6 @@ HARMONY = CallFormat(
     inner_markers=(CONSTRAIN, MESSAGE, END, CALL, RETURN),
     end_markers=(CALL, RETURN),
     fit_tool=_fitted_tool,
-    fit_history=_with_one_call_each,
+    fit_history=_fitted_history,
     efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
 )
