@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,6 +32,11 @@ _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 _WRAPPER_KEYS = ("architectures", "model_type", "text_config", "vision_config")
 # Types that only a publisher's own code knows, and transformers' type of the same model.
 _MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
+# transformers checks only that these are integers.
+_SIZES = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads"),
+)
 _OLDER_QUANTIZATION_FILES = {"quantize_config": "gptq", "quant_config": "awq"}
 
 log = logging.getLogger("stillup")
@@ -164,9 +170,20 @@ def transformers_config(settings: Settings) -> Any:
     if known_type := _MODEL_TYPES.get(str(config.get("model_type"))):
         config["model_type"] = known_type
     try:
+        _check_sizes(config.get("text_config") or config)
         return AutoConfig.for_model(**config)
     except Exception as error:  # transformers' validators share no base class
         raise StartupError(f"The config.json of {settings.model} is not valid: {error}") from None
+
+
+def _check_sizes(config: dict[str, Any]) -> None:
+    sizes = {key: config[key] for key in _SIZES if isinstance(config.get(key), int)}
+    for key, size in sizes.items():
+        if size <= 0:
+            raise ValueError(f"{key} is {size}, not a positive number.")
+    heads, kv_heads = sizes.get("num_attention_heads"), sizes.get("num_key_value_heads")
+    if heads and kv_heads and heads % kv_heads:
+        raise ValueError(f"num_key_value_heads is {kv_heads}, which doesn't divide {heads} heads.")
 
 
 def _is_modelopt(config: dict[str, Any]) -> bool:
@@ -221,13 +238,14 @@ def _has_all_weights(folder: Path) -> bool:
 
 
 def _is_folder(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
+    # pathlib raises on an over-long name and on an unknown ~user, and a request can give either.
+    return name.startswith(("/", ".", "~")) or os.path.isdir(name)  # noqa: PTH112
 
 
 def _local_folder(name: str) -> Path:
-    if not (folder := Path(name).expanduser()).is_dir():
+    if not os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112
         raise StartupError(f"{name} is not a folder on {socket.gethostname()}.")
-    return folder
+    return Path(folder)
 
 
 def _repository(name: str, settings: Settings) -> "Repository":

@@ -55,16 +55,12 @@ class DualChunkAttention(Attention):
 def with_dual_chunk(model: ModelSpec, entry: Any, folder: Path, sparse: bool) -> ModelSpec:
     """`entry` is the config's `dual_chunk_attention_config`."""
     mixers = [layer.mixer for layer in model.layers]
-    if not all(isinstance(mixer, Attention) and not mixer.sinks for mixer in mixers):
-        raise StartupError(f"dual_chunk_attention_config can't be used with {model.architecture}.")
+    if not all(type(mixer) is Attention and not mixer.sinks for mixer in mixers):
+        raise StartupError(
+            f"dual_chunk_attention_config can't be used with {model.architecture}, whose layers "
+            "have other than plain attention."
+        )
     config = _read_config(entry, model, folder, sparse)
-    for layer in model.layers:
-        attention = layer.mixer.attention(whole_model(model))
-        if attention is None or attention.sinks or type(layer.mixer) is not Attention:
-            raise StartupError(
-                f"dual_chunk_attention_config can't be used with {model.architecture}, whose "
-                "layers have other than plain attention."
-            )
     layers = tuple(
         replace(layer, mixer=DualChunkAttention(**vars(layer.mixer), config=config))
         for layer in model.layers

@@ -86,6 +86,8 @@ def test_a_bad_request_to_load_or_unload_says_why(shared_server, tiny, folders):
     server = shared_server
     refusals = [
         (load(server, "new", "/no/such/folder"), 400, "is not a folder"),
+        (load(server, "new", "~nobody-of-that-name/adapter"), 400, "is not a folder"),
+        (load(server, "new", "/" + "long" * 100), 400, "is not a folder"),
         (load(server, "new", tiny), 400, "adapter_config.json"),
         (load(server, "", folders[0]), 400, "lora_name"),
         (load(server, "alias", folders[0], load_inplace=True), 400, "base model"),
