@@ -8,23 +8,19 @@ client, where a chat completion would get a 400.
 # Pydantic copies mutable defaults, and ruff can't see that `Fields` is one of its models.
 # ruff: noqa: RUF012
 
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from pydantic import BeforeValidator
 
-from contracts.errors import RequestError
 from serve_app.api.fields import Json, checked
 from serve_app.api.neutral.requests import ChatRequest, GenerationRequest
 from serve_app.images.marks import MARK
-from serve_app.text.conversation import MAX_PARTS, Conversation, Message
+from serve_app.text.conversation import MAX_PARTS
 from serve_app.text.model_text import Text
 
 # These of vLLM's fields mean the same in every dialect. The others shape a reply that these lack.
 _PASSED_ON = {*GenerationRequest.model_fields, "chat_template_kwargs"}
 _PASSED_ON -= {"n", "prompt_logprobs"}
-_SYSTEM_ROLES = ("system", "developer")
 _MEDIA_LEFT_OUT = "media_in_tool_results"
 _MEDIA_NOTE = "[An image or a file is left out here, because this model can't read it.]"
 
@@ -121,51 +117,3 @@ def at_most_parts(*keys: str) -> BeforeValidator:
         return items
 
     return BeforeValidator(check)
-
-
-class SystemMessages:
-    """Keeps an agent's later system messages where they are, whatever the template does with them.
-
-    Some templates refuse them, some drop them, and some move them to the top. Moved there, each new
-    one would change the start of the prompt, and the prefix cache would never hit.
-    """
-
-    def __init__(self, render: Callable[[Conversation], str]) -> None:
-        self._render = render
-
-    def in_place(self, chat: Conversation) -> Conversation:
-        """It may render a template, so call it from a thread."""
-        has_later = any(message.role in _SYSTEM_ROLES for message in chat.messages[1:])
-        if not has_later or self._template_keeps_them:
-            return chat
-        return chat.model_copy(update={"messages": _with_system_as_text(chat.messages)})
-
-    @cached_property
-    def _template_keeps_them(self) -> bool:
-        roles = ("system", "system", "user", "assistant", "system", "user")
-        messages = [
-            Message.model_validate({"role": role, "content": f"trial_{number}"})
-            for number, role in enumerate(roles)
-        ]
-        try:
-            rendered = self._render(Conversation(messages=messages))
-        except RequestError:
-            return False
-        places = [rendered.find(message.content) for message in messages]
-        return min(places) >= 0 and places == sorted(places)
-
-
-def _with_system_as_text(messages: list[Message]) -> list[Message]:
-    """A later system message joins the turn before it, or after an answer, the user's next one."""
-    turns: list[tuple[Message, list[str]]] = [(messages[0], [messages[0].content])]
-    awaits_user = False
-    for message in messages[1:]:
-        is_system = message.role in _SYSTEM_ROLES
-        if is_system and turns[-1][0].role == "assistant":
-            turns.append((Message(role="user"), [message.content]))
-        elif is_system or (awaits_user and message.role == "user"):
-            turns[-1][1].append(message.content)
-        else:
-            turns.append((message, [message.content]))
-        awaits_user = is_system and turns[-1][0].role == "user"
-    return [turn.model_copy(update={"content": "\n\n".join(texts)}) for turn, texts in turns]
