@@ -31,6 +31,7 @@ Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), at_most(2**1
 Count = Annotated[int, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, AfterValidator(lambda value: min(max(value, -100.0), 100.0))]
+Seed = Annotated[int, AfterValidator(lambda seed: None if seed == -1 else seed)]  # as in vLLM
 
 
 def _stop_list(value: Any) -> Any:
@@ -93,7 +94,7 @@ class GenerationRequest(Fields):
     ] = []
     thinking_token_budget: Annotated[int, Field(ge=-1)] = -1  # -1 is no limit
     min_tokens: Count = 0
-    seed: int | None = None
+    seed: Seed | None = None
     stop: Stops = []
     stop_token_ids: Annotated[TokenIds, at_most(1024)] = []
     ignore_eos: bool = False

@@ -72,6 +72,10 @@ def test_what_is_not_obeyed_is_refused_by_name(fields):
     assert error.param == name and name in error.message
 
 
+def test_a_seed_of_minus_one_is_none_as_in_vllm():
+    assert [chat(seed=seed).seed for seed in (-1, 0, -2)] == [None, 0, -2]
+
+
 def test_a_field_that_asks_for_nothing_is_let_through():
     neutral = {"suffix": "", "use_beam_search": False, "vllm_xargs": {}, "audio": None}
     assert chat(best_of=2, n=2, modalities=["text"], **neutral).n == 2
