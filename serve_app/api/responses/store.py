@@ -27,6 +27,7 @@ MAX_BYTES = 256 * 2**20
 MAX_AGE_SECONDS = 24 * 3600.0  # since a response ended
 MAX_UNFINISHED = 1024
 _ENTRY_BYTES = 1024  # about what Python takes for an entry, beside its contents
+_EVENTS_WITH_RESPONSE = 4  # created, queued, in progress and the last each repeat all of it
 _POLL_SECONDS = 5.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 5.0
 
@@ -91,8 +92,9 @@ class ResponseStore:
         response = entry.current()
         # The job's request holds the same text again.
         size = _ENTRY_BYTES + 2 * (len(history) + len(response))
-        # The other half is for their events, which can't be dropped while they run.
-        has_room = sum(other.size for other in self._unfinished.values()) + size <= MAX_BYTES // 2
+        needed = size + _EVENTS_WITH_RESPONSE * len(response)
+        # The other half is for their answers' events, which can't be dropped while they run.
+        has_room = sum(other.size for other in self._unfinished.values()) + needed <= MAX_BYTES // 2
         if not has_room or len(self._unfinished) >= MAX_UNFINISHED:
             message = "Too many background responses are unfinished. Try again shortly."
             raise RequestError(message, 429, code="queue_full")

@@ -93,6 +93,14 @@ def test_the_store_is_bounded_in_size_age_and_unfinished_responses(scripted, mon
     assert not any(map(is_kept, made))
 
 
+def test_a_response_whose_events_would_fill_the_store_is_refused(scripted, monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 100_000)
+    kept = scripted.openai.responses.create(model="tiny", input="Hello")
+    with pytest.raises(openai.RateLimitError):
+        scripted.openai.responses.create(**ASKED, metadata={"a": "x" * 23_000})
+    assert scripted.openai.responses.retrieve(kept.id) == kept
+
+
 def test_one_key_cannot_reach_anothers_response(tiny):
     with scripted_server(tiny, api_key=["one", "two"]) as server:
         mine, theirs = (server.openai.with_options(api_key=k).responses for k in ("one", "two"))
