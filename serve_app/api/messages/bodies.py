@@ -5,11 +5,13 @@
 
 from typing import Annotated, Any, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field
 
 from contracts.errors import RequestError
 from serve_app.api.fields import Fields, Json, at_most, checked
 from serve_app.api.neutral.agent_requests import (
+    REFUSED_TO_AGENTS,
     AgentRequest,
     History,
     agent_request,
@@ -28,7 +30,7 @@ from serve_app.text.conversation import (
 )
 
 _WHOLE_HISTORY = "Send the whole conversation in messages"
-REFUSED = {
+REFUSED = REFUSED_TO_AGENTS | {
     "compaction": _WHOLE_HISTORY,
     "container": "No code is run on the server",
     "mcp_servers": "Call them from the client, and offer their functions in tools",
@@ -96,6 +98,7 @@ class ToolResultBlock(Fields):
     tool_use_id: str
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_blocks)] = []
     is_error: bool = False
+    status: str = "completed"
 
 
 def _only_known(block: Any) -> Any:
@@ -117,13 +120,17 @@ Block = Annotated[
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
+    # Only a system turn has these.
+    clear_at: str = "never"
+    output_config: Any = None
 
 
 class Tool(Fields):
     type: str = "custom"  # Anthropic itself runs or describes the others.
-    name: FunctionName
+    name: FunctionName | None = None  # A set of Anthropic's tools has none.
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] = []
     strict: bool | None = None
 
 
@@ -146,6 +153,7 @@ class OutputFormat(Fields):
 class OutputConfig(Fields):
     effort: ReasoningEffort | None = None
     format: OutputFormat | None = None
+    task_budget: Any = None
 
 
 class MessagesBody(Fields):
@@ -175,21 +183,18 @@ def neutral_request(fields: Any) -> AgentRequest:
     body = checked(MessagesBody, fields)
     history = _history(body)
     tools = [tool for tool in body.tools if tool.type == "custom"]
-    if len(tools) < len(body.tools):
-        history.left_out.add("hosted_tools")
-    if body.context_management:
-        history.left_out.add("context_management")
     last = history.messages[-1] if history.messages else {}
+    # A last turn of the assistant's is the beginning of its answer.
+    is_begun = last.get("role") == "assistant" and "tool_calls" not in last
     translated = {
         "messages": history.messages,
-        # A last turn of the assistant's is the beginning of its answer.
-        "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+        "continue_final_message": is_begun or None,
         "tools": [{"function": _function(tool)} for tool in tools],
         "tool_choice": _tool_choice(body.tool_choice),
         "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
         "stop": body.stop_sequences or None,
         "reasoning_effort": body.output_config.effort,
-        "left_out": sorted(history.left_out),
+        "left_out": sorted(history.left_out.union(_left_out(body))),
     }
     if form := body.output_config.format or body.output_format:
         translated["response_format"] = {"type": "json_schema", "schema": form.json_schema}
@@ -203,6 +208,17 @@ def neutral_request(fields: Any) -> AgentRequest:
         switches = {"enable_thinking": True, "thinking": True}
         request.chat_template_kwargs = switches | request.chat_template_kwargs
     return request
+
+
+def _left_out(body: MessagesBody) -> list[str]:
+    clears = any(turn.clear_at != "never" for turn in body.messages)
+    asked = {
+        "context_management": body.context_management or clears,
+        "hosted_tools": any(tool.type != "custom" for tool in body.tools),
+        "task_budget": body.output_config.task_budget,
+        "turn_effort": any(turn.output_config for turn in body.messages),
+    }
+    return [name for name, is_asked in asked.items() if is_asked]
 
 
 def _history(body: MessagesBody) -> History:
@@ -228,8 +244,9 @@ def _history(body: MessagesBody) -> History:
             else:
                 message = f"messages.{number}: a {turn.role} turn can't have a {block.type} block."
                 raise RequestError(message, param="messages")
-        is_beginning = turn is body.messages[-1] and turn.role == "assistant"
-        if any(part["text"] for part in parts) if is_beginning else parts:
+        if turn is body.messages[-1] and turn.role == "assistant":
+            parts = [part for part in parts if part["text"]]  # An empty one begins no answer.
+        if parts or (turn.role == "user" and not turn.content):
             history.say(turn.role, parts)
     return history
 
@@ -243,15 +260,27 @@ def _result_parts(result: ToolResultBlock, history: History) -> list[Json]:
             parts.append(image_part(url))
         else:
             parts.append(history.in_place_of_media())
-    if result.is_error:  # Templates have no mark for a call that failed.
+    if (
+        result.is_error or result.status == "failed"
+    ):  # Templates have no mark for a call that failed.
         first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
         parts.insert(0, text_part(f"Error: {first}"))
     return parts
 
 
 def _function(tool: Tool) -> Json:
-    described = {"name": tool.name, "description": tool.description}
+    if tool.name is None:
+        raise RequestError("tools: each needs a name.", param="tools")
+    described = {"name": tool.name, "description": _description(tool)}
     return described | {"parameters": tool.input_schema, "strict": tool.strict}
+
+
+def _description(tool: Tool) -> str | None:
+    """Templates have no other place for a tool's examples."""
+    if not tool.input_examples:
+        return tool.description
+    examples = f"Examples of its input: {orjson.dumps(tool.input_examples).decode()}"
+    return f"{tool.description}\n\n{examples}" if tool.description else examples
 
 
 def _tool_choice(choice: ToolChoice) -> Json | str:

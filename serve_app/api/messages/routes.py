@@ -7,6 +7,7 @@ from serve_app.api.gate import caller_of
 from serve_app.api.http_output import json_response, respond
 from serve_app.api.messages.bodies import neutral_request
 from serve_app.api.messages.replies import MessagesReply
+from serve_app.api.neutral.agent_requests import errors_naming
 from serve_app.api.neutral.dispatcher import Dispatcher
 
 
@@ -14,7 +15,8 @@ def add_messages_routes(app: FastAPI, service: Dispatcher, bodies: BodyReader) -
     @app.post("/v1/messages")
     async def create_message(request: Request) -> Response:
         async with bodies.read(request, neutral_request) as chat:
-            reply = MessagesReply(await service.chat(chat, caller_of(request)))
+            with errors_naming({"response_format": "output_config.format"}):
+                reply = MessagesReply(await service.chat(chat, caller_of(request)))
         return await respond(reply, chat.stream)
 
     @app.post("/v1/messages/count_tokens")

@@ -8,19 +8,28 @@ client, where a chat completion would get a 400.
 # Pydantic copies mutable defaults, and ruff can't see that `Fields` is one of its models.
 # ruff: noqa: RUF012
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import BeforeValidator
 
+from contracts.errors import RequestError
 from serve_app.api.fields import Json, checked
 from serve_app.api.neutral.requests import ChatRequest, GenerationRequest
+from serve_app.api.unsupported import unsupported
 from serve_app.images.marks import MARK
-from serve_app.text.conversation import MAX_PARTS
+from serve_app.text.conversation import MAX_PARTS, Conversation
 from serve_app.text.model_text import Text
 
-# These of vLLM's fields mean the same in every dialect. The others shape a reply that these lack.
-_PASSED_ON = {*GenerationRequest.model_fields, "chat_template_kwargs"}
-_PASSED_ON -= {"n", "prompt_logprobs"}
+_ONLY_IN_CHATS = "Use /v1/chat/completions"
+# These fields of a chat's ask for more than these dialects' replies have room for.
+REFUSED_TO_AGENTS = dict.fromkeys(
+    ("echo", "logprobs", "max_completion_tokens", "prompt_logprobs", "top_logprobs"), _ONLY_IN_CHATS
+)
+# These of vLLM's fields mean the same in every dialect.
+_PASSED_ON = {*GenerationRequest.model_fields, *Conversation.model_fields} - {"prompt_logprobs"}
+_PASSED_ON -= {"messages", "tools", "tool_choice", "functions", "function_call"}
 _MEDIA_LEFT_OUT = "media_in_tool_results"
 _MEDIA_NOTE = "[An image or a file is left out here, because this model can't read it.]"
 
@@ -33,7 +42,22 @@ def agent_request(body: Json, translated: Json) -> AgentRequest:
     """The fields that a dialect has `translated`, over those of the body that need none."""
     passed_on = {name: body[name] for name in _PASSED_ON.intersection(body)}
     given = {name: value for name, value in translated.items() if value is not None}
-    return checked(AgentRequest, passed_on | given)
+    request = checked(AgentRequest, passed_on | given)
+    if request.n > 1:
+        raise unsupported("n", _ONLY_IN_CHATS)
+    return request
+
+
+@contextmanager
+def errors_naming(own_names: dict[str, str]) -> Iterator[None]:
+    """An error that names a field of the neutral request gets the dialect's own name for it."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param in own_names:
+            error.message = error.message.replace(error.param, own_names[error.param], 1)
+            error.param = own_names[error.param].partition(".")[0]
+        raise
 
 
 def leave_out_unusable(request: AgentRequest, text: Text, takes_images: bool) -> list[str]:

@@ -12,17 +12,21 @@ from pydantic import Field
 
 from contracts.errors import RequestError
 from serve_app.api.fields import Fields, Json, at_most, checked
-from serve_app.api.neutral.agent_requests import AgentRequest, History, agent_request
+from serve_app.api.neutral.agent_requests import (
+    REFUSED_TO_AGENTS,
+    AgentRequest,
+    History,
+    agent_request,
+)
 from serve_app.api.responses.items import Items, ToolsItem, add_items
 from serve_app.api.responses.tools import Callee, Functions, Tools
 from serve_app.api.unsupported import refuse_unsupported, unsupported
 from serve_app.text.conversation import MAX_TOOLS, FunctionName, ReasoningEffort
 
-_NO_LOGPROBS = "Use /v1/chat/completions for logprobs"
-REFUSED = {
+REFUSED = REFUSED_TO_AGENTS | {
     "conversation": "Use previous_response_id, or send the whole conversation in input",
+    "previous_input_messages": "Send the whole conversation in input",
     "prompt": "There are no stored prompts. Send instructions and input",
-    "top_logprobs": _NO_LOGPROBS,
 }
 # A response repeats these fields of its request, or else has these values for them.
 _REPEATED: Json = {
@@ -57,6 +61,8 @@ class AllowedTools(Fields):
 
 class Reasoning(Fields):
     effort: ReasoningEffort | None = None
+    context: str = "auto"
+    mode: str = "standard"
 
 
 class TextFormat(Fields):
@@ -117,7 +123,7 @@ def parsed(fields: Any) -> tuple[ResponsesBody, Json]:
         refuse_unsupported(fields, REFUSED)
     body = checked(ResponsesBody, fields)
     if "message.output_text.logprobs" in body.include:
-        raise unsupported("include.message.output_text.logprobs", _NO_LOGPROBS)
+        raise unsupported("include.message.output_text.logprobs", REFUSED["logprobs"])
     if body.background and not body.store:
         raise RequestError("A background response must be stored.", param="store")
     return body, fields
@@ -136,6 +142,10 @@ def translated(body: ResponsesBody, fields: Json, earlier: Earlier | None) -> Tr
     left_out = history.left_out | functions.left_out
     if body.context_management or body.truncation == "auto":
         left_out.add("context_management")
+    if body.reasoning.context != "auto":
+        left_out.add("reasoning_context")
+    if body.reasoning.mode != "standard":
+        left_out.add("reasoning_mode")
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     form = body.text.format
     neutral = {

@@ -14,6 +14,7 @@ from serve_app.api.body_reader import BodyReader
 from serve_app.api.fields import Fields, Json, checked
 from serve_app.api.gate import caller_of, owner_of
 from serve_app.api.http_output import STREAM_HEADERS, json_response, respond, unenforced_header
+from serve_app.api.neutral.agent_requests import errors_naming
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.neutral.service import Prepared
 from serve_app.api.responses.background import follow, job_for
@@ -22,7 +23,6 @@ from serve_app.api.responses.events import ResponseWriter
 from serve_app.api.responses.replies import ResponsesReply
 from serve_app.api.responses.store import ResponseStore
 
-# What the neutral request's fields are called here, for the errors that name one.
 _OWN_NAMES = {
     "messages": "input",
     "response_format": "text.format",
@@ -43,14 +43,9 @@ def add_responses_routes(
             earlier = None
             if body.previous_response_id:
                 earlier = await store.earlier(owner_of(request), body.previous_response_id)
-            try:
+            with errors_naming(_OWN_NAMES):
                 asked = await asyncio.to_thread(translated, body, fields, earlier)
                 return asked, await service.chat(asked.request, caller_of(request))
-            except RequestError as error:
-                if own_name := _OWN_NAMES.get(error.param or ""):
-                    error.message = error.message.replace(error.param or "", own_name, 1)
-                    error.param = own_name.partition(".")[0]
-                raise
 
     @app.post("/v1/responses")
     async def create_response(request: Request) -> Response:

@@ -4,6 +4,7 @@ import anthropic
 import pytest
 
 from contracts.errors import RequestError
+from serve_app.api.messages.bodies import neutral_request
 from serve_app.text.conversation import MAX_PARTS
 from tests.support import models
 from tests.support.scripted import SILENCE, call, events_of, scripted_server
@@ -119,6 +120,21 @@ def test_a_last_turn_of_the_assistant_is_continued(scripted):
     assert scripted.prompt.endswith("<s>assistant\nIt is")
 
 
+def test_an_empty_turn_of_the_users_does_not_continue_the_answer_before_it(scripted):
+    turns = [HELLO, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": []}]
+    scripted.anthropic.messages.create(**ASKED | {"messages": turns})
+    assert scripted.prompt.endswith("Yes</s><s>user\n</s><s>assistant\n")
+
+
+def test_a_tools_examples_and_a_failed_status_reach_the_model():
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "No", "status": "failed"}
+    tool = WEATHER | {"input_examples": [{"city": "Tromsø"}]}
+    request = neutral_request(said(result) | {"tools": [tool]})
+    assert request.messages[0].content == "Error: No"
+    described = 'Looks it up.\n\nExamples of its input: [{"city":"Tromsø"}]'
+    assert request.tools[0].function.description == described
+
+
 def test_settings_reach_the_sampler(scripted):
     settings = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 3}
     settings["thinking"] = {"type": "enabled", "budget_tokens": 12}
@@ -142,6 +158,23 @@ def test_what_an_agent_can_do_without_is_left_out_and_named(scripted):
     assert response.headers["x-stillup-unenforced"] == "hosted_tools, media_in_tool_results"
     assert "An image or a file is left out" in scripted.prompt
     assert "web_search" not in scripted.prompt
+
+
+REMINDER = {"role": "system", "content": "Hurry"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"tools": [{"type": "computer_toolset_20260801"}]}, "hosted_tools"),
+        ({"output_config": {"task_budget": {"type": "tokens", "total": 9}}}, "task_budget"),
+        ({"messages": [HELLO, REMINDER | {"clear_at": "next_user_message"}]}, "context_management"),
+        ({"messages": [HELLO, REMINDER | {"output_config": {"effort": "low"}}]}, "turn_effort"),
+    ],
+)
+def test_an_option_that_is_not_obeyed_is_named(scripted, changes, name):
+    response = scripted.http.post(PATH, json=ASKED | changes)
+    assert response.headers["x-stillup-unenforced"] == name
 
 
 SHOWN = (
@@ -182,6 +215,8 @@ def said(*blocks, role="user"):
         ({"stop_sequences": [1]}, 400, "stop_sequences"),
         ({"model": "other"}, 404, "other"),
         ({"mcp_servers": [{"name": "a"}]}, 400, "mcp_servers"),
+        ({"tools": [{"input_schema": CITY}]}, 400, "needs a name"),
+        ({"output_format": {"type": "json_schema", "schema": {"type": 5}}}, 400, "output_config"),
         ({"tool_choice": {"type": "tool", "name": "absent"}}, 400, "tool_choice"),
         (said(IMAGE), 400, "not image"),
         (said(text("a"), role="pirate"), 400, "messages.0.role"),

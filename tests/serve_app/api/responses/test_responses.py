@@ -128,6 +128,15 @@ def test_what_an_agent_can_do_without_is_left_out_and_named(scripted):
     assert response.headers["x-stillup-unenforced"] == named
 
 
+def test_ways_to_reason_that_are_not_obeyed_are_named(scripted):
+    def named(**reasoning):
+        response = scripted.http.post(PATH, json=ASKED | {"reasoning": reasoning})
+        return response.raise_for_status().headers.get("x-stillup-unenforced")
+
+    assert named(context="all_turns", mode="pro") == "reasoning_context, reasoning_mode"
+    assert named(context="auto", mode="standard") is None
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else {}
 
@@ -149,6 +158,7 @@ def nested(depth):
         ({"top_p": 2}, 400, "top_p"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"conversation": "a"}, 400, "conversation"),
+        ({"previous_input_messages": [{"role": "user"}]}, 400, "previous_input_messages"),
         ({"background": True, "store": False}, 400, "store"),
         ({"metadata": nested(300)}, 400, None),
         ({"model": "other", "background": True}, 404, "model"),
