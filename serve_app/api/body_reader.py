@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from contracts.errors import RequestError
+from serve_app.api.fields import refuse_deep_nesting
 from serve_app.text.json_text import parse_json
 
 MAX_VALUES = 2**22  # in a body's JSON: parsing holds up every stream, and objects take memory
@@ -91,6 +92,7 @@ class BodyReader:
                 fields = parse_json(data)
             except ValueError as error:
                 raise RequestError(f"The body is not valid JSON: {error}") from None
+            refuse_deep_nesting(fields)
             return validate(fields)
 
         if len(data) <= _PARSED_INLINE:

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from contracts.errors import RequestError
@@ -40,6 +41,14 @@ def checked(form: type[Body], fields: Any) -> Body:
         reason = problem["msg"].removeprefix("Value error, ")
         message = f"{'.'.join(path)[:200] or 'The body'}: {reason}"
         raise RequestError(message, param=path[0] if path else None) from None
+
+
+def refuse_deep_nesting(fields: Any, param: str | None = None) -> None:
+    """orjson reads JSON that is too deep for Python to print or pickle, but doesn't write it."""
+    try:
+        orjson.dumps(fields)
+    except orjson.JSONEncodeError:
+        raise RequestError("The body is nested too deep.", param=param) from None
 
 
 def at_most(limit: int) -> BeforeValidator:

@@ -17,7 +17,7 @@ import orjson
 from tqdm import tqdm
 
 from contracts.errors import RequestError, StartupError
-from serve_app.api.fields import Json
+from serve_app.api.fields import Json, refuse_deep_nesting
 from serve_app.api.openai.errors import error_object
 from serve_app.offline.client import OfflineEngine
 from serve_app.text.json_text import parse_json
@@ -202,10 +202,7 @@ def _method_for(request: Json) -> str:
 def _body_of(request: Json) -> Json:
     if not isinstance(body := request.get("body"), dict):
         raise RequestError("body must be an object.", param="body")
-    try:
-        orjson.dumps(body)  # What is too deep for this would be too deep to pickle.
-    except orjson.JSONEncodeError:
-        raise RequestError("body is nested too deep.", param="body") from None
+    refuse_deep_nesting(body, "body")
     return body
 
 

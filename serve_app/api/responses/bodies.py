@@ -11,7 +11,7 @@ import orjson
 from pydantic import Field
 
 from contracts.errors import RequestError
-from serve_app.api.fields import Fields, Json, at_most, checked
+from serve_app.api.fields import Fields, Json, at_most, checked, refuse_deep_nesting
 from serve_app.api.neutral.agent_requests import (
     REFUSED_TO_AGENTS,
     AgentRequest,
@@ -165,12 +165,9 @@ def translated(body: ResponsesBody, fields: Json, earlier: Earlier | None) -> Tr
     response |= {name: fields.get(name) for name in _REPEATED if fields.get(name) is not None}
     response = _REPEATED | response | {"created_at": int(time.time())}
     response |= {"background": body.background, "store": body.store}
-    try:
-        # orjson reads deeper JSON than it writes, and an event will hold this two levels down.
-        orjson.dumps([[response]])
-        kept = orjson.dumps(history.messages) if body.store else b""
-    except orjson.JSONEncodeError:
-        raise RequestError("The body is nested too deep.") from None
+    # An event will hold it two levels down.
+    refuse_deep_nesting([[response]])
+    kept = orjson.dumps(history.messages) if body.store else b""
     return Translated(request, response, functions.callees, kept)
 
 

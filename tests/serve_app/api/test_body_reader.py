@@ -70,3 +70,9 @@ def test_a_body_that_is_too_large_is_read_only_to_let_its_client_finish(connecti
     upload = Upload(101, [b"[", b"]"], connection=connection)
     assert asyncio.run(status_of(BodyReader(100), upload)) == 413
     assert (not upload.unread) == drained
+
+
+@pytest.mark.parametrize(("depth", "status"), [(200, 200), (1000, 400), (2000, 400)])
+def test_a_body_too_deep_for_python_to_print_is_refused(depth, status):
+    upload = Upload(None, [b"[" * depth + b"%d" % 10**30 + b"]" * depth])
+    assert asyncio.run(status_of(BodyReader(MIB), upload)) == status
