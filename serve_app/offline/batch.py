@@ -4,6 +4,7 @@ The output is the only record of what is done. So a run that is killed, at any m
 by running it again.
 """
 
+import codecs
 import fcntl
 import itertools
 import sqlite3
@@ -28,11 +29,12 @@ _METHODS = {  # of the ingress
     "/v1/embeddings": "embed",
     "/v1/rerank": "rerank",
     "/v1/score": "score",
+    "/v2/rerank": "rerank",
     "/rerank": "rerank",
     "/score": "score",
 }
 _ROW_START = b'{"id":"batch_req_'
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class _Names:
@@ -87,19 +89,21 @@ class _Output:
 
     def _read_rows(self) -> None:
         self._file.seek(0)
-        for line in self._file:
-            if not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)]):
-                self._file.truncate(self._file.tell() - len(line))  # A kill cut this row short.
-                return
-            if not line.strip():
+        for number, line in enumerate(self._file, 1):
+            if _is_blank(line):
                 continue
             try:
                 row = parse_json(line)
                 self._names.add(_name_of(row["custom_id"], row["id"]))
                 self.errors += row["error"] is not None
             except (ValueError, TypeError, KeyError):
-                message = f"{self._file.name} holds other things than a batch's results."
-                raise StartupError(f"{message} Name another output file.") from None
+                if _is_cut_row(line):
+                    self._file.truncate(self._file.tell() - len(line))
+                    return
+                raise StartupError(
+                    f"Line {number} of {self._file.name} holds other things than a batch's "
+                    "result. Delete that line, or name another output file."
+                ) from None
             if not line.endswith(b"\n"):
                 self._file.write(b"\n")
             self.rows += 1
@@ -126,8 +130,11 @@ def run_batch(
             if first := next(calls, None):
                 engine = start_engine()
                 stack.callback(engine.shutdown)
-                results = stack.enter_context(closing(engine.run(itertools.chain([first], calls))))
-                _write_results(results, output, total)
+                seeded = (
+                    (custom_id, method, engine.seeded(body, custom_id))
+                    for custom_id, method, body in itertools.chain([first], calls)
+                )
+                _write_results(stack.enter_context(closing(engine.run(seeded))), output, total)
     except OSError as error:
         raise StartupError(f"Can't use {error.filename or target}: {error.strerror}.") from None
     print(f"{target} has {output.rows} rows, {output.errors} of them errors.")
@@ -151,8 +158,18 @@ def _numbered(file: BinaryIO, longest: int) -> Iterator[tuple[int, bytes | None]
             while line and not line.endswith(b"\n"):
                 line = file.readline(longest)
             yield number, None
-        elif line.strip():
+        elif not _is_blank(line):
             yield number, line
+
+
+def _is_blank(line: bytes) -> bool:
+    return not line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _is_cut_row(line: bytes) -> bool:
+    """Whether a kill may have left this line, which is not whole JSON."""
+    start = line.removeprefix(codecs.BOM_UTF8)[: len(_ROW_START)]
+    return _ROW_START.startswith(start) and not line.endswith(b"\n")
 
 
 def _missing_calls(

@@ -8,6 +8,7 @@ end, even by SIGKILL, and takes the engine down.
 import itertools
 import os
 import queue
+import random
 import socket
 import subprocess
 import sys
@@ -37,7 +38,10 @@ class OfflineEngine:
         self._connection = Connection(ours.dup().detach())
         # It also runs when this object is collected, and at the interpreter's exit.
         self.shutdown = weakref.finalize(self, _stop_host, ours, host, os.getpid())
+        self._pid = os.getpid()
         self._window = sum(map(_calls_at_once, models))
+        self._room = sum(map(_choices_at_once, models))
+        self._seed = next((model.seed for model in models if model.seed is not None), None)
         self._numbers = itertools.count()
         self._sender = ThreadPoolExecutor(1)  # so that Ctrl-C can't leave half a message sent
         self._waiting: dict[int, queue.SimpleQueue[Result]] = {}  # by the number of a call
@@ -54,6 +58,15 @@ class OfflineEngine:
         arguments = self._connection, self._waiting
         threading.Thread(target=_receive, args=arguments, daemon=True).start()
 
+    def seeded(self, body: dict[str, Any], name: str) -> dict[str, Any]:
+        """With the setting `seed`, a body that has none gets one that its name decides.
+
+        The ingress would deal seeds out in the order of arrival, which differs from run to run.
+        """
+        if self._seed is None or body.get("seed") not in (None, -1):
+            return body
+        return body | {"seed": random.Random(f"{self._seed} {name}").getrandbits(63)}
+
     def run(
         self, calls: Iterable[tuple[Key, str, dict[str, Any]]]
     ) -> Generator[tuple[Key, Any], None, None]:
@@ -61,17 +74,24 @@ class OfflineEngine:
 
         A refusal is yielded as a `RequestError`. Closing the generator stops what is still running.
         """
+        if os.getpid() != self._pid:  # The results would go to the parent.
+            raise RequestError("A forked process can't use its parent's engine.", 503)
         results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         keys: dict[int, Key] = {}
+        choices: dict[int, int] = {}
 
         def next_result() -> tuple[Key, Any]:
             number, value = results.get()
+            del choices[number]
             return keys.pop(number), value
 
         try:
             for key, method, body in calls:
+                while keys and sum(choices.values()) + _choices_in(body) > self._room:
+                    yield next_result()
                 number = next(self._numbers)
-                keys[number], self._waiting[number] = key, results
+                keys[number], choices[number] = key, _choices_in(body)
+                self._waiting[number] = results
                 self._send(Call(number, method, body))
                 while len(keys) >= self._window or not results.empty():
                     yield next_result()
@@ -92,9 +112,18 @@ class OfflineEngine:
 
 
 def _calls_at_once(model: Settings) -> int:
-    """Enough to refill every batch at once, and no more than the engines would queue."""
-    waiting = min(model.max_num_seqs, model.max_queued_requests)
-    return model.data_parallel_size * (model.max_num_seqs + waiting)
+    """Enough to refill every batch at once."""
+    return 2 * model.data_parallel_size * model.max_num_seqs
+
+
+def _choices_at_once(model: Settings) -> int:
+    """More would be refused, and tokenized again at every retry."""
+    return model.data_parallel_size * (model.max_num_seqs + model.max_queued_requests)
+
+
+def _choices_in(body: dict[str, Any]) -> int:
+    n = body.get("n")
+    return n if isinstance(n, int) and n > 1 else 1
 
 
 def _start_host(end: socket.socket) -> subprocess.Popen[bytes]:

@@ -23,7 +23,7 @@ class Batch:
     def run(self, *flags):
         words = ["run-batch", self.model, "-i", self.source, "-o", self.target, *flags]
         main(list(map(str, words)))
-        return [json.loads(row) for row in self.target.read_text().splitlines()]
+        return [json.loads(row) for row in self.target.read_text("utf-8-sig").splitlines()]
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_a_bad_line_gets_an_error_row_and_the_rest_run(batch):
     assert bad == ["Line 2 is not ", "Line 5 repeats", "Line 6 needs t", "Line 7 is long"]
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 5, 100, -1])
+@pytest.mark.parametrize("kept_bytes", [0, 5, 100, -2])
 def test_a_run_after_a_kill_does_only_what_is_missing(batch, engine, kept_bytes):
     batch.source.write_text("\n".join(["{broken", *(line(str(n)) for n in range(20))]))
     batch.run("--max-num-seqs", 2)
@@ -58,6 +58,27 @@ def test_a_run_after_a_kill_does_only_what_is_missing(batch, engine, kept_bytes)
     assert sorted(int(row["custom_id"]) for row in rows if row["custom_id"]) == list(range(20))
     assert len(engine.submissions) == 20 + 10
     assert batch.run() == rows and engine.starts == 2
+
+
+def test_files_that_an_editor_has_saved_cost_no_row(batch, engine):
+    batch.source.write_text(f"\n{line('a')}\n{line('b')}\n", encoding="utf-8-sig")
+    batch.target.write_text("", encoding="utf-8-sig")
+    rows = batch.run()
+    assert sorted(row["custom_id"] for row in rows) == ["a", "b"]
+    batch.target.write_bytes(batch.target.read_bytes().rstrip())
+    assert batch.run() == rows and len(engine.submissions) == 2
+    batch.target.write_bytes(batch.target.read_bytes() + b'{"id":"batch_req_1","cus\n')
+    with pytest.raises(SystemExit, match="Line 3 of"):
+        batch.run()
+
+
+def test_with_a_seed_a_line_gets_the_same_one_whichever_run_does_it(batch, engine):
+    batch.source.write_text("\n".join(line(str(n), body={"prompt": [n]}) for n in range(3)))
+    batch.run("--seed", 1)
+    batch.target.write_text(batch.target.read_text().partition("\n")[0])
+    batch.run("--seed", 1)
+    seeds = [(each.prompt[0], each.sampling.seed) for each in engine.submissions]
+    assert len(seeds) == 5 and len(set(seeds)) == len({seed for _, seed in seeds}) == 3
 
 
 def test_an_outage_leaves_its_requests_to_the_next_run(batch, engine):
