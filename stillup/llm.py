@@ -3,9 +3,10 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +14,12 @@ from tqdm.auto import tqdm
 
 from contracts.errors import RequestError
 from contracts.settings import parse_settings
+from serve_app.api.fields import Json
 from serve_app.api.python.outputs import RequestOutput
 from serve_app.offline.client import OfflineEngine
 from stillup.images import image_urls, with_image_urls
 from stillup.lora_request import LoRARequest
+from stillup.plain_values import plain
 from stillup.sampling_params import SamplingParams
 
 # Text, token ids, or a dictionary with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`
@@ -25,8 +28,6 @@ Prompt = str | list[int] | dict[str, Any]
 Messages = list[dict[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
-
-_NO_LIMIT = 2**31
 
 
 class LLM:
@@ -40,6 +41,7 @@ class LLM:
         # It has no port, so nobody else could load one.
         parsed = parsed.model_copy(update={"allow_runtime_lora_updating": parsed.enable_lora})
         self._adapter_names: dict[LoRARequest, str] = {}  # under which the engine has them
+        self._run_numbers = itertools.count()
         self._engine = OfflineEngine([parsed], ray_address or _current_cluster())
 
     def generate(
@@ -55,11 +57,9 @@ class LLM:
 
         With `return_exceptions`, a prompt that fails has its `RequestError` in place of an output.
         """
-        several: list[Any] = [prompts] if isinstance(prompts, str | dict) else list(prompts)
-        if several and isinstance(several[0], int):
-            several = [several]
         return self._run(
-            list(map(_prompt_fields, several)),
+            _as_several(prompts),
+            _prompt_fields,
             sampling_params,
             lora_request,
             use_tqdm,
@@ -86,11 +86,15 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        chats: Sequence[Any] = (
-            [messages] if messages and isinstance(messages[0], dict) else messages
+        is_one = len(messages) > 0 and isinstance(messages[0], Mapping)
+        chats: Sequence[Any] = [messages] if is_one else messages
+
+        def fields_of(chat: Messages) -> Json:
+            return options | {"messages": list(map(with_image_urls, chat))}
+
+        return self._run(
+            chats, fields_of, sampling_params, lora_request, use_tqdm, return_exceptions
         )
-        prompts = [options | {"messages": list(map(with_image_urls, chat))} for chat in chats]
-        return self._run(prompts, sampling_params, lora_request, use_tqdm, return_exceptions)
 
     def shutdown(self) -> None:
         """Free the GPUs now. It also happens when this object is collected, or the process ends."""
@@ -104,29 +108,41 @@ class LLM:
 
     def _run(
         self,
-        prompts: list[dict[str, Any]],
+        prompts: Sequence[Any],
+        fields_of: Callable[[Any], Json],
         sampling: Sampling,
         loras: Loras,
         use_tqdm: bool,
         return_exceptions: bool,
     ) -> list[RequestOutput]:
         samplings = _sampling_fields(sampling, len(prompts))
-        if loras is not None:
-            names = self._load_adapters(loras, len(prompts))
-            prompts = [each | {"model": name} for each, name in zip(prompts, names, strict=True)]
-        calls = (
-            (number, "generate", fields | prompt | {"request_id": str(number)})
-            for number, (prompt, fields) in enumerate(zip(prompts, samplings, strict=True))
-        )
+        models = self._load_adapters(loras, len(prompts))
+        run_number = next(self._run_numbers)
         outputs: dict[int, Any] = {}
-        with closing(self._engine.run(calls)) as results:
-            for number, output in tqdm(
-                results, total=len(prompts), unit="prompt", disable=not use_tqdm
-            ):
-                if isinstance(output, RequestError) and not return_exceptions:
-                    output.add_note(f"This was prompt number {number}, counted from 0.")
-                    raise output
-                outputs[number] = output
+
+        def take(number: int, output: RequestOutput | RequestError) -> None:
+            if isinstance(output, RequestError) and not return_exceptions:
+                output.add_note(f"This was prompt number {number}, counted from 0.")
+                raise output
+            outputs[number] = output
+            progress.update()
+
+        def calls() -> Iterator[tuple[int, str, Json]]:
+            for number, (prompt, fields) in enumerate(zip(prompts, samplings, strict=True)):
+                try:
+                    body = fields | plain(fields_of(prompt))
+                except RequestError as error:
+                    take(number, error)
+                    continue
+                body |= {"model": models[number], "request_id": str(number)}
+                yield number, "generate", self._engine.seeded(body, f"{run_number} {number}")
+
+        with (
+            tqdm(total=len(prompts), unit="prompt", disable=not use_tqdm) as progress,
+            closing(self._engine.run(calls())) as results,
+        ):
+            for number, output in results:
+                take(number, output)
         return [outputs[number] for number in range(len(prompts))]
 
     def _load_adapters(self, loras: Loras, count: int) -> list[str | None]:
@@ -157,8 +173,15 @@ def _current_cluster() -> str | None:
     return os.environ.get("RAY_ADDRESS")
 
 
-def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
-    given: dict[str, Any] = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}
+def _as_several(prompts: Any) -> list[Any]:
+    if hasattr(prompts, "tolist"):  # an array or a tensor
+        prompts = prompts.tolist()
+    several = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return [several] if several and isinstance(several[0], Integral) else several
+
+
+def _prompt_fields(prompt: Prompt) -> Json:
+    given: Json = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
     fields = {"prompt": given.pop("prompt", None), "cache_salt": given.pop("cache_salt", None)}
     fields["prompt"] = given.pop("prompt_token_ids", fields["prompt"])
     if media := given.pop("multi_modal_data", None):
@@ -169,12 +192,17 @@ def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
     return fields | {"prompt": [fields["prompt"]]}
 
 
-def _sampling_fields(sampling: Sampling, count: int) -> Iterator[dict[str, Any]]:
-    def fields_of(params: SamplingParams) -> dict[str, Any]:
-        return asdict(params) | ({"max_tokens": _NO_LIMIT} if params.max_tokens is None else {})
+def _sampling_fields(sampling: Sampling, count: int) -> Iterator[Json]:
+    def fields_of(params: Any) -> Json:
+        if not isinstance(params, SamplingParams):
+            message = f"sampling_params must be Stillup's SamplingParams, not {type(params)}."
+            raise RequestError(message, param="sampling_params")
+        return plain(asdict(params))
 
-    if sampling is None or isinstance(sampling, SamplingParams):
-        return itertools.repeat(fields_of(sampling) if sampling else {"max_tokens": 16}, count)
+    if sampling is None:
+        return itertools.repeat({"max_tokens": 16}, count)
+    if not isinstance(sampling, Sequence):
+        return itertools.repeat(fields_of(sampling), count)
     if len(sampling) != count:
         message = f"There are {count} prompts, but {len(sampling)} sampling_params."
         raise RequestError(message, param="sampling_params")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from contracts.errors import RequestError
 from contracts.requests import Score
 from serve_app.api.fields import Json, checked
 from serve_app.api.neutral.dispatcher import Dispatcher
@@ -19,17 +20,23 @@ from serve_app.api.python.outputs import CompletionOutput, Logprob, RequestOutpu
 
 async def generate(service: Dispatcher, fields: Json) -> RequestOutput:
     """`fields` are a completion's, or with `messages` a chat's. `logprobs` is a count in both."""
-    top_count = fields.get("logprobs")
     request: ChatRequest | CompletionRequest
     if "messages" in fields:
-        scoring = {"logprobs": top_count is not None, "top_logprobs": top_count}
-        request = checked(ChatRequest, fields | scoring)
+        asked = fields.get("logprobs")
+        request = checked(
+            ChatRequest, fields | {"logprobs": asked is not None, "top_logprobs": asked}
+        )
+        top_count = request.top_logprobs if request.logprobs else None
         prepared = await service.chat(request)
         [given] = prepared.prompt_texts
     else:
         request = checked(ImagesRequest if fields.get("image_urls") else CompletionRequest, fields)
+        top_count, [given] = request.logprobs, fields["prompt"]
+        if isinstance(given, int):  # It would pass for a prompt of one token.
+            raise RequestError("A prompt must be text or a list of token ids.", param="prompt")
+        if fields["max_tokens"] is None:  # Over HTTP, that would mean the default.
+            request.max_tokens = None
         prepared = await service.complete(request)
-        [given] = fields["prompt"]
     generation, names = prepared.generation, TokenNames(prepared.text.guide, False)
     generation.leave_text_whole()
     answers = joined(await generation.read_all())

@@ -1,15 +1,20 @@
 """`stillup.LLM`, on a scripted engine, and once on a real one."""
 
+import enum
 import json
+import os
 import sys
 import threading
+from collections import UserDict
 
+import numpy as np
 import pytest
+import torch
 
 from stillup import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.support import models
 from tests.support.adapters import is_pefts_answer, write_adapter
-from tests.support.scripted import call
+from tests.support.scripted import SILENCE, call
 from tests.support.server import FAULTY, Server, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -68,6 +73,64 @@ def test_a_lost_ingress_costs_no_prompt_and_a_stopped_engine_says_so(llm, engine
     assert [output.outputs[0].text for output in llm.generate(["One"] * 3)] == ["Hello."] * 3
     llm.shutdown()
     with pytest.raises(RequestError, match="shut down"):
+        llm.generate("One")
+
+
+def test_arrays_and_enums_are_sent_as_plain_values(llm, engine):
+    class Mood(enum.StrEnum):  # The engine's process could not import it.
+        GLAD = "glad"
+
+    tokens = np.array([5, 6])
+    for prompt in tokens, tokens[None], list(tokens), {"prompt_token_ids": torch.tensor([5, 6])}:
+        [output] = llm.generate(prompt, SamplingParams(logit_bias={tokens[0]: 1}, logprobs=1.0))
+        assert output.prompt_token_ids == [5, 6]
+    llm.chat(HELLO, SamplingParams(structured_outputs=StructuredOutputsParams(choice=list(Mood))))
+    assert "glad" in engine.submissions[-1].sampling.grammar.text
+
+
+def test_what_is_no_prompt_is_refused_and_not_misread(llm):
+    with pytest.raises(RequestError, match="input_ids"):
+        llm.generate(UserDict(input_ids=[5], attention_mask=[1]))  # as a tokenizer returns it
+    prompts = ["One", 5, {"prompt": "One", "other": 1}, threading.Event(), "Two"]
+    one, *refused, two = llm.generate(prompts, return_exceptions=True)
+    assert [error.status for error in refused] == [400] * 3
+    assert (one.prompt, two.prompt) == ("One", "Two")
+    with pytest.raises(RequestError, match="SamplingParams"):
+        llm.generate("One", {"temperature": 0})
+
+
+def test_a_prompt_is_truncated_to_what_fits_when_the_answer_has_no_limit(llm, engine):
+    params = SamplingParams(max_tokens=None, truncate_prompt_tokens=-1)
+    [output] = llm.generate("x" * 5000, params)
+    assert len(output.prompt_token_ids) == engine.context - 1
+
+
+def test_the_engines_seed_gives_each_prompt_the_same_seed_in_every_run(tiny, engine):
+    def run():
+        engine.submissions.clear()
+        with LLM(tiny, seed=1) as llm:
+            llm.generate([[5], [6], [7]], [SamplingParams(seed=seed) for seed in (None, -1, 9)])
+            llm.generate([5])
+        return {
+            (submission.prompt[0], submission.sampling.seed) for submission in engine.submissions
+        }
+
+    first = run()
+    assert run() == first and (7, 9) in first and len({seed for _, seed in first}) == 4
+
+
+def test_prompts_with_many_choices_are_not_sent_to_a_full_queue(tiny, engine):
+    held = []
+    engine.admit = lambda prompts, count, tenant: held.append(len(engine.playing) + count)
+    with LLM(tiny, max_num_seqs=4, max_queued_requests=8) as llm:
+        engine.scripts.extend([[SILENCE, "Hi"]] * 48)
+        assert len(llm.generate([[5]] * 8, SamplingParams(n=6))) == 8
+    assert max(held) <= 4 + 8
+
+
+def test_a_forked_process_is_told_that_the_engine_is_its_parents(llm, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(RequestError, match="forked"):
+        patched.setattr(os, "getpid", lambda: 0)
         llm.generate("One")
 
 
