@@ -10,6 +10,7 @@ from contracts.errors import RequestError
 Json = dict[str, Any]
 
 _MOST_FIELDS = 512
+_TEXT_TYPES = ("str", "constrained-str")  # as pydantic names them among the steps to a field
 
 
 class Fields(BaseModel):
@@ -37,7 +38,8 @@ def checked(form: type[Body], fields: Any) -> Body:
     except ValidationError as error:
         # Of a union's alternatives, the one that got furthest says most.
         problem = max(error.errors(include_input=False), key=lambda found: len(found["loc"]))
-        path = [str(step) for step in problem["loc"] if step != "str" and "[" not in str(step)]
+        steps = map(str, problem["loc"])
+        path = [step for step in steps if step not in _TEXT_TYPES and "[" not in step]
         reason = problem["msg"].removeprefix("Value error, ")
         message = f"{'.'.join(path)[:200] or 'The body'}: {reason}"
         raise RequestError(message, param=path[0] if path else None) from None

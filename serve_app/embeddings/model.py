@@ -74,7 +74,7 @@ class EncoderModel:
         if limit is None or not least <= limit <= self.context:
             message = f"truncate_prompt_tokens must be -1, or from {least} to {self.context}."
             raise RequestError(message, param="truncate_prompt_tokens")
-        inputs, tokens = [_cut(one, limit) for one in job.inputs], 0
+        inputs, tokens = [self._cut(one, limit) for one in job.inputs], 0
         for number, lengths in enumerate(self._lengths(inputs)):
             is_long = max(lengths) > limit or inputs[number] != job.inputs[number]
             if is_long and job.truncate_to is None:
@@ -85,6 +85,14 @@ class EncoderModel:
                 )
             tokens += sum(min(length, limit) for length in lengths)
         return _Fitted(inputs, limit, tokens)
+
+    def _cut(self, one: Input, limit: int) -> Input:
+        if isinstance(one, list):
+            # As the tokenizer would, keep the special token that closes it. Some models pool that.
+            is_closed = len(one) > limit and one[-1] in self._model.tokenizer.all_special_ids
+            return [*one[: limit - 1], one[-1]] if is_closed else one[:limit]
+        most = limit * _MOST_CHARACTERS_A_TOKEN
+        return one[:most] if isinstance(one, str) else (one[0][:most], one[1][:most])
 
     def _lengths(self, inputs: list[Any]) -> list[list[int]]:
         """The tokens in each input's sequences: two if its texts are embedded apart, else one."""
@@ -148,10 +156,3 @@ def _load(settings: Settings, folder: Path) -> Any:
     if kind == "CrossEncoder" and model.num_labels != 1:
         raise StartupError(f"{settings.model} has {model.num_labels} labels. A reranker has one.")
     return model.eval()
-
-
-def _cut(one: Input, limit: int) -> Input:
-    if isinstance(one, list):
-        return one[:limit]
-    characters = limit * _MOST_CHARACTERS_A_TOKEN
-    return one[:characters] if isinstance(one, str) else (one[0][:characters], one[1][:characters])

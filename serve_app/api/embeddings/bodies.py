@@ -58,7 +58,9 @@ class EncodingBody(Fields):
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
         for name, way_out in _REFUSED.items():
-            if isinstance(fields, dict) and fields.get(name) is not None:
+            value = fields.get(name) if isinstance(fields, dict) else None
+            # 0 and an empty value ask for nothing, but false turns off a step of the model's.
+            if value or value is False:
                 raise unsupported(name, way_out)
         return fields
 

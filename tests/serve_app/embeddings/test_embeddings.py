@@ -98,6 +98,7 @@ def test_scores_equal_the_librarys(local, library):
     assert close(score(local, "embedder", text_1=QUERY, text_2=TEXTS), cosines)
 
     body = {"model": "reranker", "query": QUERY, "documents": [{"text": t} for t in TEXTS]}
+    body |= {"max_tokens_per_doc": 0, "instruction": ""}  # These ask for nothing.
     best, second = local.http.post("/v2/rerank", json=body | {"top_n": 2}).json()["results"]
     assert [best["index"], second["index"]] == np.argsort(-expected)[:2].tolist()
     assert best["document"]["text"] == TEXTS[1] and close(best["relevance_score"], expected[1])
@@ -113,8 +114,9 @@ def test_a_long_input_is_refused_unless_the_request_asks_to_truncate(local, libr
 
     truncated = embed(local, LONG * 100, extra_body={"truncate_prompt_tokens": -1})
     assert close(truncated, library.embedder.encode(LONG))
-    truncated = embed(local, LONG, extra_body={"truncate_prompt_tokens": 5})
-    assert close(truncated, library.embedder.encode("Bees make honey"))
+    for given in LONG, library.embedder.tokenizer(LONG)["input_ids"]:
+        truncated = embed(local, given, extra_body={"truncate_prompt_tokens": 5})
+        assert close(truncated, library.embedder.encode("Bees make honey"))
     scores = score(local, "reranker", text_1=QUERY, text_2=LONG, truncate_prompt_tokens=-1)
     assert close(scores, library.reranker.predict([(QUERY, LONG)]))
 
@@ -124,6 +126,7 @@ def test_a_long_input_is_refused_unless_the_request_asks_to_truncate(local, libr
     [
         ("/v1/embeddings", {"input": []}, "input"),
         ("/v1/embeddings", {"input": [[]]}, "input"),
+        ("/v1/embeddings", {"input": [None]}, "input.0: "),
         ("/v1/embeddings", {"input": ["a", [5]]}, "all text or all token ids"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "the limit is 2048"),
         ("/v1/embeddings", {"input": [30522]}, "below 30522"),
