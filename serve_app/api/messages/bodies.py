@@ -186,7 +186,7 @@ def neutral_request(fields: Any) -> AgentRequest:
     last = history.messages[-1] if history.messages else {}
     # A last turn of the assistant's is the beginning of its answer.
     is_begun = last.get("role") == "assistant" and "tool_calls" not in last
-    translated = {
+    translated: Json = {
         "messages": history.messages,
         "continue_final_message": is_begun or None,
         "tools": [{"function": _function(tool)} for tool in tools],
