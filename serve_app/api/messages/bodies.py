@@ -260,9 +260,8 @@ def _result_parts(result: ToolResultBlock, history: History) -> list[Json]:
             parts.append(image_part(url))
         else:
             parts.append(history.in_place_of_media())
-    if (
-        result.is_error or result.status == "failed"
-    ):  # Templates have no mark for a call that failed.
+    if result.is_error or result.status == "failed":
+        # Templates have no mark for a call that failed.
         first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
         parts.insert(0, text_part(f"Error: {first}"))
     return parts

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from contracts.errors import PromptTooLongError, RequestError
 from serve_app.api.neutral.agent_requests import AgentRequest
-from serve_app.api.neutral.agent_turns import AgentTurns
 from serve_app.api.neutral.request_params import check_token_ids
 from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
+from serve_app.api.neutral.system_messages import SystemMessages
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.conversation import Conversation
 from serve_app.text.json_text import without_lone_surrogates
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Prompts:
     def __init__(self, text: Text, template: ChatTemplate, context: int, vocab: int) -> None:
         self._text, self._context, self._vocab = text, context, vocab
-        self._template, self._agent_turns = template, AgentTurns(template.render)
+        self._template, self._system_messages = template, SystemMessages(template.render)
         # Large texts queue behind each other, and never before small ones.
         self._large = ThreadPoolExecutor(1, "large-prompts")
 
@@ -36,7 +36,7 @@ class Prompts:
 
         def render() -> str:
             if isinstance(chat, AgentRequest):
-                return self._template.render(self._agent_turns.fitted(chat))
+                return self._template.render(self._system_messages.in_place(chat))
             return self._template.render(chat)
 
         return await self._off_loop(render, size)

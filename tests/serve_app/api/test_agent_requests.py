@@ -37,7 +37,7 @@ HISTORY = [
 def test_a_users_turn_joins_the_one_before_if_roles_must_alternate(tiny):
     service = Dispatcher(scripted_engine(tiny, chat_template=ALTERNATING))
     prepared = asyncio.run(service.chat(translated(*parsed({"input": HISTORY}), None).request))
-    expected = "[user]Rules\n\nTask[assistant]look[tool]Rain\n\nReminder\n\nGo on"
+    expected = "[user]Rules\n\nTask[assistant]look[tool]Rain[assistant][user]Reminder\n\nGo on"
     assert prepared.prompt_texts == [expected]
 
 
