@@ -36,7 +36,9 @@ def _url(image: Any) -> str:
         return image
     if not hasattr(image, "getexif"):
         raise RequestError(f"An image must be Pillow's or a URL, not {type(image).__name__}.")
-    file, exif = io.BytesIO(), image.getexif()  # which says how a photograph is turned
+    image.load()
+    # EXIF says how a photograph is turned. It goes unparsed, since Pillow fails on a flaw in it.
+    file, exif = io.BytesIO(), image.info.get("exif")
     savable = image if image.mode in _PNG_MODES else image.convert("RGBA")
     savable.save(file, "PNG", compress_level=1, exif=exif)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

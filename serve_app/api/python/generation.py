@@ -34,8 +34,8 @@ async def generate(service: Dispatcher, fields: Json) -> RequestOutput:
         top_count, [given] = request.logprobs, fields["prompt"]
         if isinstance(given, int):  # It would pass for a prompt of one token.
             raise RequestError("A prompt must be text or a list of token ids.", param="prompt")
-        if fields["max_tokens"] is None:  # Over HTTP, that would mean the default.
-            request.max_tokens = None
+        if "max_tokens" in fields and fields["max_tokens"] is None:
+            request.max_tokens = None  # Over HTTP, a null means the default.
         prepared = await service.complete(request)
     generation, names = prepared.generation, TokenNames(prepared.text.guide, False)
     generation.leave_text_whole()

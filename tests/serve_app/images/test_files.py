@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageOps
 from contracts.errors import RequestError
 from serve_app.images import sources
 from serve_app.images.decoding import decode
+from stillup.images import image_urls
 from tests.support.vision import data_url, file_of, picture
 
 FILE = file_of(picture())
@@ -62,7 +63,9 @@ def test_flaws_in_exif_spoil_no_picture(form):
     tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (orientation, resolution_as_text))
     flawed = b"II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     for exif, size in (flawed, (48, 72)), (b"no tags at all", (72, 48)), (flawed[:6], (72, 48)):
-        assert decode(file_of(picture(), form, exif=b"Exif\0\0" + exif)).size == size
+        file = file_of(picture(), form, exif=b"Exif\0\0" + exif)
+        [from_python] = image_urls({"image": Image.open(io.BytesIO(file))})
+        assert decode(file).size == decode(sources.inline_file(from_python)).size == size
 
 
 def with_size(width, height):
