@@ -28,15 +28,19 @@ def tokens_per_second(llm, load):
     return sum(len(output.outputs[0].token_ids) for output in outputs) / seconds
 
 
+def flood_from_python(llm):
+    for _ in range(2):
+        tokens_per_second(llm, uniform(64, 128, 256, 16, random.Random()))
+    return tokens_per_second(llm, WORKLOADS["flood"](random.Random("flood")))
+
+
 def main(words):
     flags = engine_parser("serve", __doc__).read(words)
     command = shlex.join([sys.executable, "-m", "serve_app", "serve", *words])
     with tempfile.NamedTemporaryFile("w", suffix=".log", delete=False) as log:
         served = asyncio.run(compare.run(f"http://127.0.0.1:{flags.port}", command, log, ["flood"]))
     with LLM(**given_settings(flags)) as llm:
-        for _ in range(2):
-            tokens_per_second(llm, uniform(64, 128, 256, 16, random.Random()))
-        rate = tokens_per_second(llm, WORKLOADS["flood"](random.Random("flood")))
+        rate = flood_from_python(llm)
     print(f"Tokens a second: {served['flood']['out_tok_s']} over HTTP, {rate:.1f} from Python.")
 
 

@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import AsyncIterator
-from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from actors.base import log
-from contracts.errors import RequestError
 from contracts.settings import Settings, parse_settings
 from serve_app.api.embeddings.bodies import EmbeddingBody, RerankBody, ScoreBody
 from serve_app.api.embeddings.replies import Encodings
@@ -31,6 +29,7 @@ from serve_app.fleet.fleet import Fleet
 from serve_app.fleet.pace import DIRECT, THROUGH_PROXY, Pace
 from serve_app.front_door.listener import Listener
 from serve_app.monitor import Monitor
+from serve_app.offline.bundles import Bundle, Results, results_of
 from serve_app.ray_cluster import GC_THRESHOLD
 from serve_app.replica_start import configure_replica_logging, model_file_reader
 from serve_app.telemetry.http_counts import CountResponses
@@ -127,12 +126,11 @@ class Ingress:
     async def load_adapter(self, body: Json) -> None:
         await AdapterUpdates(self._fleet).load(body["lora_name"], body["lora_path"], None, True)
 
-    async def answer_offline(self, method: str, body: Json) -> Any:
-        """A refusal is returned, since Serve would log a traceback for each that is raised."""
-        try:
-            return await getattr(self, method)(body)
-        except RequestError as error:
-            return error
+    async def answer_offline(self, bundle: Bundle) -> AsyncIterator[Results]:
+        calls = [getattr(self, method)(body) for method, body in bundle]
+        async with contextlib.aclosing(results_of(calls)) as stream:
+            async for results in stream:
+                yield results
 
     # For `stillup serve`.
 

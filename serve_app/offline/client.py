@@ -26,6 +26,7 @@ from serve_app.offline.messages import Call, Cancellation, Result
 
 Key = TypeVar("Key")
 
+HOST_MODULE = "serve_app.offline.host"
 _GONE = "The engine has been shut down, or its process was killed."
 
 
@@ -128,7 +129,7 @@ def _choices_in(body: dict[str, Any]) -> int:
 
 def _start_host(end: socket.socket) -> subprocess.Popen[bytes]:
     """In a session of its own, so that Ctrl-C interrupts a call and leaves the engine up."""
-    command = [sys.executable, "-m", "serve_app.offline.host", str(end.fileno())]
+    command = [sys.executable, "-m", HOST_MODULE, str(end.fileno())]
     # It must find Stillup, and any plug-in, wherever this process has.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return subprocess.Popen(

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -23,6 +23,7 @@ from serve_app.launch import (
     deploy,
     with_ingresses_for_this_host,
 )
+from serve_app.offline.bundles import Bundle, Bundler, Results
 from serve_app.offline.relay import Relay
 from serve_app.ray_cluster import connected
 
@@ -36,7 +37,7 @@ def main(client: Connection) -> None:
         with _deployed(models, ray_address) as ingress:
             has_started.set()
             client.send(None)
-            asyncio.run(Relay(client, partial(_invoke, ingress)).run())
+            asyncio.run(Relay(client, Bundler(partial(_send, ingress)).invoke).run())
     except StartupError as error:
         client.send(error)
 
@@ -62,7 +63,7 @@ def _deployed(models: list[Settings], ray_address: str | None) -> Iterator[Any]:
             )
         try:
             deploy(models, application, route_prefix=None)
-            yield serve.get_app_handle(application)
+            yield serve.get_app_handle(application).options(stream=True)
         finally:
             # A private Ray goes as a whole. Another is left as it was found: a Serve without a
             # proxy would keep later applications from getting one.
@@ -72,20 +73,18 @@ def _deployed(models: list[Settings], ray_address: str | None) -> Iterator[Any]:
                     serve.shutdown()
 
 
-async def _invoke(ingress: Any, method: str, body: dict[str, Any]) -> Any:
+async def _send(ingress: Any, bundle: Bundle) -> AsyncGenerator[Results, None]:
     from ray.exceptions import RayActorError
 
-    response = ingress.answer_offline.remote(method, body)
+    response = ingress.answer_offline.remote(bundle)
     try:
-        result = await response
+        async for results in response:
+            yield results
     except RayActorError:
         raise ConnectionError from None
     except asyncio.CancelledError:
         response.cancel()
         raise
-    if isinstance(result, Exception):
-        raise result
-    return result
 
 
 def _interrupt_if_left(client: Connection, has_started: threading.Event) -> None:

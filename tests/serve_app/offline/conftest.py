@@ -8,6 +8,7 @@ import pytest
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.ingress import Ingress
 from serve_app.offline import client
+from serve_app.offline.bundles import Bundler
 from serve_app.offline.relay import Relay
 from tests.support.scripted import scripted_engine
 
@@ -24,24 +25,22 @@ class BareIngress(Ingress):
 
 @pytest.fixture
 def engine(tiny, monkeypatch):
-    """A scripted engine, whose host is a thread. `losses` is how many calls find a dead ingress."""
+    """A scripted engine, whose host is a thread. So many `losses` find a dead ingress."""
     engine = scripted_engine(tiny)
     ingress = BareIngress(Dispatcher(engine))
     engine.losses = engine.starts = 0
 
-    async def invoke(method, body):
+    def send(bundle):
         if engine.losses:
             engine.losses -= 1
             raise ConnectionError
-        if isinstance(result := await ingress.answer_offline(method, body), Exception):
-            raise result
-        return result
+        return ingress.answer_offline(bundle)
 
     def host(connection):
         with connection:
             connection.recv()
             connection.send(None)
-            asyncio.run(Relay(connection, invoke).run())
+            asyncio.run(Relay(connection, Bundler(send).invoke).run())
 
     def start_host(end):
         engine.starts += 1
