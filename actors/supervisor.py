@@ -65,7 +65,10 @@ class Supervisor(Actor):
             self._vocabulary.set_result(part)
 
     async def watch(self, version: int) -> View | None:
-        """The view once it is newer than `version`, or None after a moment."""
+        """The view once it is newer than `version`, or None after a moment if the engine isn't well.
+
+        The owner then looks for other GPUs.
+        """
         if self._running is None:
             self._running = asyncio.create_task(self._run())
         if self._view.version == version:
@@ -73,7 +76,7 @@ class Supervisor(Actor):
             change = asyncio.create_task(self._view_changed.wait())
             await asyncio.wait(
                 [change, self._running],
-                timeout=HEARTBEAT_SECONDS,
+                timeout=None if self._view.is_well else HEARTBEAT_SECONDS,
                 return_when=asyncio.FIRST_COMPLETED,
             )
             change.cancel()

@@ -15,11 +15,18 @@ _RAY_HOME = Path(__file__).absolute().with_name("ray_home")
 _SERVE_ACTORS = 1  # the controller
 # A private Ray has no dashboard to show these, and every process would keep sending them.
 _WITHOUT_TELEMETRY = {"task_events_report_interval_ms": 0, "enable_metrics_collection": False}
-# With Ray's defaults, these loops take 4% of a core from an idle server.
+# With Ray's defaults, these loops take a few percent of a core from an idle server.
 _LESS_POLLING = {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It then looks for new logs twice a second.
+    # The rest serve only a dashboard or an autoscaler, and a private Ray has neither.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "RAY_event_stats": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "60",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "60",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
 GC_THRESHOLD = 5000  # at Python's 700, collections take a twelfth of a busy event loop
 

@@ -68,12 +68,11 @@ class Allotment:
             )
 
     async def next_move(self, view: View) -> Move | None:
-        """Call it every moment. It asks Ray nothing while the whole engine serves."""
+        """Call it at each new view, and every moment while that is not well."""
         if view.phase == "serving":
             self._resizer.note_serving()
-        is_well = view.phase == "serving" and not view.shrunk_to
         # A swap mustn't wait for this, and a first start that fails is simply over.
-        if is_well or view.phase in ("starting", "swapping"):
+        if view.is_well or view.phase in ("starting", "swapping"):
             return None
         self._device = view.device
         return await asyncio.to_thread(self._review, view)

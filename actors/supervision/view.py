@@ -33,3 +33,7 @@ class View:
     needs_operator: bool = False  # it won't recover until somebody acts on `reason`
     weight_checksums: WeightChecksums = field(default_factory=dict)  # as they first loaded
     failing_gpu: tuple[str, str] | None = None  # its node's id and its label
+
+    @property
+    def is_well(self) -> bool:
+        return self.phase == "serving" and not self.shrunk_to
