@@ -62,7 +62,11 @@ class EnginePool:
             raise RequestError(links[0].unavailable_reason() or "", 503)
         if error := self._shortage(max(map(len, prompts))):
             raise error
-        room = (self.settings.max_num_seqs + self.settings.max_queued_requests) * max(1, len(links))
+        each = self.settings.max_num_seqs + self.settings.max_queued_requests
+        room = each * max(1, len(links))
+        if count > (most := max(room, each * self.settings.data_parallel_size)):
+            message = f"This request has {count} choices, and even an empty queue holds {most}."
+            raise RequestError(f"{message} Split it up.", param="n")
         is_full = len(self._unplaced) + sum(link.open_requests for link in links) + count > room
         if is_full and not self._is_within_share(tenant, count, room):
             raise RequestError("The queue is full. Try again shortly.", 429, code="queue_full")

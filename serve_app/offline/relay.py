@@ -11,7 +11,6 @@ from contracts.errors import RequestError
 from serve_app.offline.messages import Call, Cancellation, Result
 
 _RETRY_SECONDS = 0.25
-_MOST_REFUSALS_ALONE = 3
 _MOST_LOSSES = 20  # Serve may try a dead ingress several times before it knows of the death.
 
 # It raises ConnectionError if the ingress that has the call is lost.
@@ -22,7 +21,6 @@ class Relay:
     def __init__(self, connection: Connection, invoke: Invoke) -> None:
         self._connection, self._invoke = connection, invoke
         self._calls: dict[int, asyncio.Task[None]] = {}
-        self._invoked = 0  # calls that the ingress has now
 
     async def run(self) -> None:
         loop, closed = asyncio.get_running_loop(), asyncio.Event()
@@ -59,20 +57,15 @@ class Relay:
             self._connection.send(Result(call.number, value))
 
     async def _result_of(self, call: Call) -> Any:
-        losses = refusals_alone = 0
+        losses = 0
         while True:
-            self._invoked += 1
             try:
                 return await self._invoke(call.method, call.body)
             except RequestError as error:
-                # With `n` choices each, few calls fill the queue. One may do so even alone.
-                refusals_alone = refusals_alone + 1 if self._invoked == 1 else 0
-                if error.status != 429 or refusals_alone > _MOST_REFUSALS_ALONE:
+                if error.status != 429:  # Only this client's own calls can have filled the queue.
                     raise
             except ConnectionError:
                 losses += 1
                 if losses > _MOST_LOSSES:
                     raise RequestError("The ingress keeps dying.", 503) from None
-            finally:
-                self._invoked -= 1
             await asyncio.sleep(_RETRY_SECONDS)

@@ -10,7 +10,7 @@ import pydantic_core
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
 from contracts.errors import RequestError
-from serve_app.api.fields import Fields, at_most
+from serve_app.api.fields import Fields, at_most, refuse_deep_nesting
 from serve_app.images.marks import Mark, new_mark
 from serve_app.text.json_text import parse_json
 
@@ -75,7 +75,9 @@ class CalledFunction(Fields):
             return text
         data, arguments = text.encode(errors="replace").strip(), text
         try:
-            arguments = parse_json(data or b"null")
+            refuse_deep_nesting(arguments := parse_json(data or b"null"))
+        except RequestError:
+            arguments = text
         except ValueError:
             with suppress(ValueError):
                 arguments = pydantic_core.from_json(data, allow_partial="trailing-strings")

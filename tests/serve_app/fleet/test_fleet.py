@@ -235,6 +235,9 @@ async def test_ingresses_share_prefixes_load_the_queues_limit_and_bans():
     assert len(set(homes)) == 2 and list(map(two.engine_of, later)) == homes[::-1]
     with pytest.raises(RequestError, match="queue is full"):
         await two.ask()
+    with pytest.raises(RequestError, match="even an empty queue holds 4") as hopeless:
+        (await two.fleet.pool(None)).admit([array("i", [3])], 5)
+    assert hopeless.value.status == 400
 
     (await one.fleet.pool(None)).ban(array("i", [3]))
     await asyncio.sleep(0.001)

@@ -94,6 +94,13 @@ def test_a_template_with_tagged_arguments_gets_them_one_by_one(render):
     assert prompt.endswith("Hello<function=weather><parameter=city>Oslorain")
 
 
+def test_arguments_that_are_too_deep_to_print_stay_text(render):
+    messages, deep = history("a"), '{"a":' * 1000 + "1" + "}" * 1000
+    messages[1]["tool_calls"][0]["function"]["arguments"] = deep
+    prompt = render("{% for m in messages %}{{ m.content }}{% endfor %}", messages=messages)
+    assert deep.replace('"', '\\"') in prompt
+
+
 def test_any_id_suits_a_template_that_wants_short_ones(render):
     messages = history("call_abc123XYZ456", "call_abc123XYZ457", "Ab3dE6gH9")
     prompt = render(SHORT_IDS, messages=messages, tools=[WEATHER])
