@@ -21,6 +21,7 @@ spec:
         - {name: serve, port: 8000, targetPort: http}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray won't start without a token, and KubeRay then makes one
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"

@@ -31,6 +31,7 @@ def test_kuberay_waits_for_gpu_pods_and_sends_them_no_traffic():
     [application] = yaml.safe_load(spec["serveConfigV2"])["applications"]
     assert parse_settings(application["args"]).placement_timeout >= 3600
     cluster = spec["rayClusterConfig"]
+    assert cluster["authOptions"] == {"mode": "token"}
     [head] = cluster["headGroupSpec"]["template"]["spec"]["containers"]
     [gpus] = cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"]
     head_ports = {port["name"]: port["containerPort"] for port in head["ports"]}
