@@ -65,9 +65,9 @@ class Supervisor(Actor):
             self._vocabulary.set_result(part)
 
     async def watch(self, version: int) -> View | None:
-        """The view once it is newer than `version`, or None after a moment if the engine isn't well.
+        """The view once it is newer than `version`, or None.
 
-        The owner then looks for other GPUs.
+        None comes after a moment if the engine isn't well, so that the owner can look for GPUs.
         """
         if self._running is None:
             self._running = asyncio.create_task(self._run())
