@@ -330,6 +330,11 @@ class Settings(BaseModel):
         return max(self.max_num_seqs, min(with_drafts, _MOST_VERIFIED_ROWS))
 
     @property
+    def max_open_requests(self) -> int:
+        """Those that may run or wait, for each engine."""
+        return self.max_num_seqs + self.max_queued_requests
+
+    @property
     def max_new_tokens(self) -> int | None:
         return self.override_generation_config.get("max_new_tokens")
 

@@ -75,7 +75,7 @@ class ServedEncoder:
     async def encode(self, inputs: list[Input], truncate_to: int | None) -> Encoded:
         if self._refusal:
             raise RequestError(self._refusal, 503)
-        if self.open_requests >= self.settings.max_num_seqs + self.settings.max_queued_requests:
+        if self.open_requests >= self.settings.max_open_requests:
             raise RequestError("The queue is full. Try again shortly.", 429, code="queue_full")
         turns = asyncio.Semaphore(_JOBS_FOR_A_REPLICA * max(1, len(self.replicas)))
 

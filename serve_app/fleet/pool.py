@@ -62,7 +62,7 @@ class EnginePool:
             raise RequestError(links[0].unavailable_reason() or "", 503)
         if error := self._shortage(max(map(len, prompts))):
             raise error
-        each = self.settings.max_num_seqs + self.settings.max_queued_requests
+        each = self.settings.max_open_requests
         room = each * max(1, len(links))
         if count > (most := max(room, each * self.settings.data_parallel_size)):
             message = f"This request has {count} choices, and even an empty queue holds {most}."

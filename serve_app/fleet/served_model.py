@@ -92,7 +92,7 @@ class ServedModel:
         """The version for a new request. It waits if there is none with an engine that stays."""
         if (pool := self._choose_pool(name)) is not None:
             return pool
-        if self._waiting >= self.settings.max_num_seqs + self.settings.max_queued_requests:
+        if self._waiting >= self.settings.max_open_requests:
             raise RequestError("The queue is full. Try again shortly.", 429, code="queue_full")
         self._waiting += 1
         seconds = self.settings.recovery_timeout

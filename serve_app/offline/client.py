@@ -119,7 +119,7 @@ def _calls_at_once(model: Settings) -> int:
 
 def _choices_at_once(model: Settings) -> int:
     """More would be refused, and tokenized again at every retry."""
-    return model.data_parallel_size * (model.max_num_seqs + model.max_queued_requests)
+    return model.data_parallel_size * model.max_open_requests
 
 
 def _choices_in(body: dict[str, Any]) -> int:
