@@ -42,6 +42,8 @@ class DraftPolicy:
         # How the times have compared with the predictions, by the bit length of the batch's size.
         self._plain_factors: dict[int, float] = {}
         self._draft_factors: dict[int, float] = {}
+        # A probe is dearer than a step among others with drafts, which prepare each other's inputs.
+        self._probe_factors: dict[int, float] = {}
         self._probing_seconds = 0.0  # saved up since the last drafts
         self.counts = DraftCounts()
 
@@ -51,10 +53,10 @@ class DraftPolicy:
         if (fixed := self._config.fixed_drafts(decodes)) is not None:
             drafts = [min(fixed, spare_rows // decodes)] * decodes
         elif spare_rows > 0 and decodes.bit_length() in self._plain_factors:
-            prices = self._prices(step)
+            prices = self._prices(step, self._draft_factors)
             drafts = self._most_profitable(step, prices, spare_rows)
             if not any(drafts) and spare_rows >= decodes:
-                drafts = self._probe(step, prices)
+                drafts = self._probe(step, self._prices(step, self._probe_factors))
         else:
             drafts = []
         return array("i", drafts if any(drafts) else ())
@@ -67,7 +69,8 @@ class DraftPolicy:
     def observe_plain(self, step: Step, seconds: float) -> None:
         """For a plan of decodes with no drafts. `seconds` is the time of one of its steps."""
         decodes = len(step.requests)
-        _smooth(self._plain_factors, decodes, seconds / self._cost.seconds(decodes, step.pairs))
+        size, factor = decodes.bit_length(), seconds / self._cost.seconds(decodes, step.pairs)
+        self._plain_factors[size] = _smoothed(self._plain_factors.get(size, factor), factor)
         self._probing_seconds += _PROBING * seconds * step.plan.steps
 
     def observe_drafts(self, step: Step, result: StepResult) -> None:
@@ -83,16 +86,26 @@ class DraftPolicy:
                 running.acceptance.add(kept - 1, drafted or 1)
                 self._overall.add(kept - 1, drafted or 1)
         if decodes.bit_length() in self._plain_factors and all(result.kept):
-            guessed = self._prices(step, corrected=False)
-            extra = max(result.seconds / plan.steps - guessed.plain, 0.01 * guessed.plain)
-            predicted = guessed.of_drafts(max(plan.drafts), sum(plan.drafts))
-            _smooth(self._draft_factors, decodes, extra / predicted)
+            self._learn_prices(step, result.seconds / plan.steps)
 
-    def _prices(self, step: Step, corrected: bool = True) -> _Prices:
+    def _learn_prices(self, step: Step, seconds: float) -> None:
+        size, drafts = len(step.requests).bit_length(), step.plan.drafts
+        guessed = self._prices(step, {})
+        extra = max(seconds - guessed.plain, 0.01 * guessed.plain)
+        factor = extra / guessed.of_drafts(max(drafts), sum(drafts))
+        # Even the first time is smoothed, since it may have gone on loading kernels.
+        usual = self._draft_factors.get(size, 1.0)
+        if step.is_probe:
+            self._probe_factors[size] = _smoothed(self._probe_factors.get(size, usual), factor)
+        self._draft_factors[size] = (
+            min(usual, factor) if step.is_probe else _smoothed(usual, factor)
+        )
+
+    def _prices(self, step: Step, factors: dict[int, float]) -> _Prices:
         decodes = len(step.requests)
         size = decodes.bit_length()
         plain = self._plain_factors[size] * self._cost.seconds(decodes, step.pairs)
-        factor = self._draft_factors.get(size, 1.0) if corrected else 1.0
+        factor = factors.get(size, 1.0)
         extras = _VERIFYING * plain, _DRAFT_PASS * plain, self._cost.per_token
         return _Prices(plain, *(factor * seconds for seconds in extras))
 
@@ -128,8 +141,6 @@ class DraftPolicy:
         return [1] * decodes
 
 
-def _smooth(factors: dict[int, float], decodes: int, observed: float) -> None:
+def _smoothed(before: float, observed: float) -> float:
     """A stall only ever adds time, so a factor falls at once and rises slowly."""
-    before = factors.get(decodes.bit_length(), observed)
-    risen = before + _SMOOTHING * (min(observed, 3 * before) - before)
-    factors[decodes.bit_length()] = min(observed, risen)
+    return min(observed, before + _SMOOTHING * (min(observed, 3 * before) - before))
