@@ -74,20 +74,22 @@ class Bundler:
 
 async def results_of(calls: Sequence[Awaitable[Any]]) -> AsyncGenerator[Results, None]:
     """The ingress's side. Closing it stops the calls that are left."""
-    indexes = {asyncio.ensure_future(call): index for index, call in enumerate(calls)}
+    indexes = {
+        asyncio.create_task(result_or_error(call)): index for index, call in enumerate(calls)
+    }
     try:
         while indexes:
             done, _ = await asyncio.wait(indexes, return_when=asyncio.FIRST_COMPLETED)
-            yield {indexes.pop(task): _result_or_error(task) for task in done}
+            yield {indexes.pop(task): task.result() for task in done}
     finally:
         for task in indexes:
             task.cancel()
 
 
-def _result_or_error(task: asyncio.Future[Any]) -> Any:
-    """An error that was raised would end the bundle's other calls too."""
+async def result_or_error(call: Awaitable[Any]) -> Any:
+    """An error that was raised would end a bundle's other calls, or leave its client waiting."""
     try:
-        return task.result()
+        return await call
     except RequestError as error:
         return error
     except Exception as error:

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from contracts.errors import RequestError
+from serve_app.offline.bundles import result_or_error
 from serve_app.offline.messages import Call, Cancellation, Result
 
 _RETRY_SECONDS = 0.25
@@ -46,12 +47,7 @@ class Relay:
                 task.cancel()
 
     async def _answer(self, call: Call) -> None:
-        try:
-            value = await self._result_of(call)
-        except RequestError as error:
-            value = error
-        except Exception as error:  # The client would otherwise wait for ever.
-            value = RequestError(f"The server failed: {error!r}", 500)
+        value = await result_or_error(self._result_of(call))
         self._calls.pop(call.number, None)
         with suppress(OSError):
             self._connection.send(Result(call.number, value))
