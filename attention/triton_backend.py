@@ -8,7 +8,7 @@ from attention.choice import known_refusal
 from attention.description import AttentionDescription
 from attention.interface import AttentionBackend, AttentionBatch, AttentionSetup, StepKind
 from attention.worklist import RECORD, Granularity, growth_per_step, most_partials, worklist_for
-from gpu_ops.cuda import hopper_tiles
+from gpu_ops.cuda.hopper import tiles as hopper_tiles
 from gpu_ops.kernels.attention import paged as kernels
 from gpu_ops.kernels.attention.merge import Partials, merge
 from gpu_ops.kernels.attention.tilings import MANY_ROWS, Head, group_size, span_tiling, tile_tiling

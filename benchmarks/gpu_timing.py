@@ -5,7 +5,7 @@ import statistics
 import torch
 
 from gpu_ops.torch_ops import Linear
-from gpu_ops.weight_layout import Packing
+from gpu_ops.weight_layout import FP4_UNIT_SCALE, Packing
 
 DEVICE, DTYPE = torch.device("cuda:0"), torch.bfloat16
 
@@ -15,9 +15,14 @@ def random(*shape):
 
 
 def random_linear(outputs, inputs, kind):
-    """FP8 has a scale for each row, and "block fp8" and int4 have one for every 128 inputs."""
+    """FP8 has a scale for each row, "block fp8" and int4 for every 128 inputs, MXFP4 every 32."""
     if kind == "bfloat16":
         return Linear(random(outputs, inputs).div_(64))
+    if kind == "mxfp4":
+        weight = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=DEVICE)
+        factors = weight.new_full((inputs // 128, outputs, 4), FP4_UNIT_SCALE)
+        scales = torch.rand(outputs, device=DEVICE) / 256
+        return Linear(weight, None, Packing("fp4", inputs, 32, factors, None, scales))
     group = inputs if kind == "fp8" else 128
     if kind == "int4":
         codes, width, factors = "int4", inputs // 2, random(inputs // group, outputs, 2)

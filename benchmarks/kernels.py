@@ -62,7 +62,7 @@ class Report:
 
     def products(self):
         weights = sum(outputs * inputs for outputs, inputs in PRODUCTS.values())
-        for kind in ("bfloat16", "fp8", "int4"):
+        for kind in ("bfloat16", "fp8", "int4", "mxfp4"):
             layer = {name: copies(name, kind) for name in PRODUCTS}
             nbytes = sum(linears[0].weight.nbytes for linears in layer.values())
             for rows in TOKEN_COUNTS:

@@ -102,8 +102,7 @@ class TorchOps:
         """Normalize, multiply, then gate or add to `onto`. Every dense product comes this way."""
         if lora := linear.active_lora:
             x = self.normalize(x, norm) if norm else x
-            out = self.project(x, linear._replace(lora=None), onto=onto)
-            return self.add_lora(out, x, lora, gated)
+            return self._project_adapted(x, linear._replace(lora=None), lora, gated, onto)
         weight, packing = linear.weight, linear.packing
         if packing and packing.order is not None:
             x = self.normalize(x, norm) if norm else x
@@ -114,6 +113,11 @@ class TorchOps:
         weight = self.dequantize(weight, packing, x.dtype) if packing else weight
         out = self.matmul(x, weight, linear.bias, onto)
         return self.gate(out) if gated else out
+
+    def _project_adapted(
+        self, x: Tensor, base: Linear, lora: Lora, gated: bool, onto: Tensor | None
+    ) -> Tensor:
+        return self.add_lora(self.project(x, base, onto=onto), x, lora, gated)
 
     def project_gated(
         self, x: Tensor, linear: Linear, norm: Norm | None = None, gelu: bool = False

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gpu_ops.cuda.hopper import product as hopper_product
 from gpu_ops.cuda.packed import suits
 from gpu_ops.cuda_ops import CudaOps
 from gpu_ops.experts import Experts, Router
@@ -20,6 +21,7 @@ from gpu_ops.kernels import (
 from gpu_ops.kernels.chips import chip
 from gpu_ops.kernels.delta_rule import decode, prompts, state
 from gpu_ops.kernels.experts import grouped, one_token, tilings
+from gpu_ops.lora import Lora
 from gpu_ops.recurrence.delta_rule import DeltaRule
 from gpu_ops.recurrence.step import RecurrentStep, as_words
 from gpu_ops.torch_ops import Linear, Norm, ProjectKernel
@@ -28,10 +30,12 @@ from gpu_ops.torch_ops import Linear, Norm, ProjectKernel
 _MANY_TOKENS = 1280
 # From here on, torch's FP8 product is faster, unless a residual has to be added after it.
 _MANY_FP8_TOKENS = 160
+# Up to here a product leaves enough of the GPU idle for LoRA's first kernel to run beside it.
+_FEW_LORA_TOKENS = 128
 
 
 class TritonOps(CudaOps):
-    """Several tokens' 16-bit products go to cuBLAS. One token's are a kernel each, all fused."""
+    """Many tokens' 16-bit products go to cuBLAS. One token's are a kernel each, all fused."""
 
     experts_fit_graphs = True
     few_tokens = 1
@@ -55,7 +59,8 @@ class TritonOps(CudaOps):
     copy_blocks = staticmethod(checksum.copy_blocks)
 
     def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
-        return (*quantized_matmul.WARM_UP_ROWS, _MANY_FP8_TOKENS, _MANY_TOKENS) if quantized else ()
+        thresholds = hopper_product.MOST_TOKENS + 1, _MANY_FP8_TOKENS, _MANY_TOKENS
+        return (*quantized_matmul.WARM_UP_ROWS, *thresholds) if quantized else ()
 
     def expert_warm_up_rows(self, router: Router, experts: Experts) -> tuple[int, ...]:
         return (1, *tilings.warm_up_rows(router.routing))
@@ -66,6 +71,16 @@ class TritonOps(CudaOps):
         if len(x) == 1 and one_token.suits(experts):
             return one_token.mix(x, norm, router, experts, onto)
         return grouped.mix(x, norm, router, experts, onto)
+
+    def _project_adapted(
+        self, x: Tensor, base: Linear, adapters: Lora, gated: bool, onto: Tensor | None
+    ) -> Tensor:
+        # Outside a graph, changing streams costs the host more than it saves.
+        if len(x) <= _FEW_LORA_TOKENS and x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return lora.add_lora_beside(
+                lambda: self.project(x, base, onto=onto), x, adapters, gated
+            )
+        return super()._project_adapted(x, base, adapters, gated, onto)
 
     def project_gated(
         self, x: Tensor, linear: Linear, norm: Norm | None = None, gelu: bool = False
@@ -87,6 +102,10 @@ class TritonOps(CudaOps):
 
     def choose_kernel(self, x: Tensor, linear: Linear) -> ProjectKernel | None:
         tokens, packing = len(x), linear.packing
+        # One token has kernels of its own, with the norm fused in, but FP4's is slow to unpack.
+        is_fp4 = packing is not None and packing.codes == "fp4"
+        if (tokens > 1 or is_fp4) and hopper_product.layout_for(x, linear):
+            return self._project_on_hopper
         if packing is None:
             return matvec.matvec if tokens == 1 else None
         if tokens <= self.few_tokens or not suits(packing, x.dtype):
@@ -94,6 +113,22 @@ class TritonOps(CudaOps):
         if tokens < _MANY_TOKENS or quantized_matmul.multiplies_in_fp8(packing, x.device):
             return self._project_packed
         return None
+
+    def _project_on_hopper(
+        self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None
+    ) -> Tensor:
+        layout, scales = hopper_product.layout_for(x, linear), None
+        assert layout
+        width = len(linear.weight) // 2 if gated else len(linear.weight)
+        out = x.new_empty(len(x), width) if onto is None else onto
+        if layout.kind.codes == "fp8":
+            x, scales = elementwise.to_fp8(x, norm)
+        elif norm:
+            x = self.normalize(x, norm)
+        hopper_product.multiply(
+            x.contiguous(), linear, out, layout, gated, onto is not None, scales
+        )
+        return out
 
     def _project_packed(
         self, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, onto: Tensor | None

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 _OVERLAP = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_CLUSTER = 4  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 _SHARED_LIMIT = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 Argument = Tensor | float | ctypes.Array | None
 
 
 class _Attribute(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_uint64 * 8))
+    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_uint * 16))
 
 
 class _Config(ctypes.Structure):
@@ -57,16 +58,23 @@ def compiled(code: str, name: str) -> Any:
     return cupy.RawKernel(code, name, ("--std=c++17",)).kernel
 
 
-def compiled_for_hopper(code: str, name: str) -> Any:
+def hopper_binary(code: str) -> bytes:
     """With the instructions that no other GPU has, which `cupy.RawKernel` can't ask for."""
-    from cupy.cuda import Module, nvrtc
+    from cupy.cuda import nvrtc
 
-    program, module = nvrtc.createProgram(code, f"{name}.cu", [], []), Module()
+    program = nvrtc.createProgram(code, "hopper.cu", [], [])
     try:
         nvrtc.compileProgram(program, ["--std=c++17", "-arch=sm_90a"])
-        module.load(nvrtc.getCUBIN(program))
+        return nvrtc.getCUBIN(program)
     finally:
         nvrtc.destroyProgram(program)
+
+
+def loaded(binary: bytes, name: str) -> Any:
+    from cupy.cuda import Module
+
+    module = Module()
+    module.load(binary)
     return module.get_function(name)
 
 
@@ -75,19 +83,31 @@ class Kernel:
 
     def __init__(self, function: Any, shared_bytes: int = 0) -> None:
         self._function, self._shared_bytes = function, shared_bytes
+        self._address = ctypes.c_void_p(function.ptr)
         self._overlaps = torch.cuda.get_device_capability() >= (9, 0)
-        self._attribute = ctypes.pointer(_Attribute(_OVERLAP, (1,)))
         if shared_bytes:
-            driver("cuFuncSetAttribute", ctypes.c_void_p(function.ptr), _SHARED_LIMIT, shared_bytes)
+            driver("cuFuncSetAttribute", self._address, _SHARED_LIMIT, shared_bytes)
 
-    def __call__(self, blocks: int, threads: int, *arguments: Argument) -> None:
-        shape = (blocks, 1, 1), (threads, 1, 1), self._shared_bytes
-        stream = torch.cuda.current_stream().cuda_stream
-        config = _Config(*shape, stream, self._attribute, self._overlaps)
+    def __call__(self, blocks: int, threads: int, *arguments: Argument, cluster: int = 1) -> None:
         values = list(map(c_value, arguments))
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        function = ctypes.c_void_p(self._function.ptr)
-        driver("cuLaunchKernelEx", ctypes.byref(config), function, addresses, None)
+        config = self._config(blocks, threads, cluster)
+        driver("cuLaunchKernelEx", ctypes.byref(config), self._address, addresses, None)
+
+    def most_clusters(self, threads: int, cluster: int) -> int:
+        """How many the GPU runs at once. Each lies within one of its groups of processors."""
+        count, config = ctypes.c_int(), self._config(cluster, threads, cluster)
+        arguments = ctypes.byref(count), self._address, ctypes.byref(config)
+        driver("cuOccupancyMaxActiveClusters", *arguments)
+        return count.value
+
+    def _config(self, blocks: int, threads: int, cluster: int) -> _Config:
+        attributes = [_Attribute(_OVERLAP, (1,))] if self._overlaps else []
+        if cluster > 1:
+            attributes.append(_Attribute(_CLUSTER, (cluster, 1, 1)))
+        shape = (blocks, 1, 1), (threads, 1, 1), self._shared_bytes
+        stream = torch.cuda.current_stream().cuda_stream
+        return _Config(*shape, stream, (_Attribute * 2)(*attributes), len(attributes))
 
 
 def driver(function: str, *arguments: Any) -> None:

@@ -43,6 +43,7 @@ def overlapping(device: torch.device) -> dict[str, Any]:
     """Launch options that let a kernel start while the one before it ends, from Hopper on.
 
     Such a kernel must wait, as `await_inputs` does, before it touches anything that a step changes.
+    Until then even the kernel before last may be running, since some let the next start at once.
     """
     able = chip(device).hopper_or_later
     return {"OVERLAP": able, "launch_pdl": able}

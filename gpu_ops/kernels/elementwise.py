@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from contracts.router_config import SWIGLU_ALPHA, SWIGLU_LIMIT
 from gpu_ops.kernels.chips import await_inputs, overlapping
@@ -107,6 +108,8 @@ def _normalize(
     at = tl.program_id(0).to(tl.int64) * SIZE + columns
     if gain is not None:
         gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    if OVERLAP:  # This is so short that the product after it should be reading its weights by now.
+        gdc_launch_dependents()
     await_inputs(OVERLAP)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if gain is not None:

@@ -5,75 +5,81 @@ share out its inputs too, and the second kernel adds up their sums. That needs n
 results repeat, and don't depend on the other rows of the step.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_ops.kernels.chips import await_inputs, overlapping
+from gpu_ops.kernels.chips import await_inputs, chip, overlapping
 from gpu_ops.kernels.elementwise import activated
-from gpu_ops.lora import Lora
+from gpu_ops.lora import TILE_ROWS, Lora
+
+# These were the fastest on an H100, at rank 16. Higher ranks take the same bytes at a time.
+_SPLIT_RANKS = 64  # A higher rank has enough programs with fewer splits of A's inputs.
+_DEPTH_BYTES = 256  # of each row of A, at a time
+_MOST_COLUMNS, _B_TILE_BYTES = 128, 8192
+_EXPANDING_PROGRAMS = 4  # for each processor
 
 
-class Tiling(NamedTuple):
-    splits: int  # of A's inputs
-    depth: int  # inputs that are read at a time
-    shrink_warps: int
-    columns: int  # of B
-    expand_warps: int
+def add_lora(out: Tensor, x: Tensor, lora: Lora, gated: bool = False) -> Tensor:
+    return _expanded(out, _shrunk(x, lora), lora, gated)
 
 
-def choose_tiling(rank: int, element_bytes: int) -> Tiling:
-    """A higher rank has more programs without splits, and needs more room for each column."""
-    columns = max(16, min(256, 16384 // (rank * element_bytes)))
-    return Tiling(max(1, 128 // rank), 512 // element_bytes, 4, columns, 4)
+def add_lora_beside(product: Callable[[], Tensor], x: Tensor, lora: Lora, gated: bool) -> Tensor:
+    """The same for the result of `product`, which runs while a second stream shrinks."""
+    main, side = torch.cuda.current_stream(), _side_stream()
+    side.wait_stream(main)
+    out = product()
+    with torch.cuda.stream(side):
+        sums = _shrunk(x, lora)
+    main.wait_stream(side)
+    return _expanded(out, sums, lora, gated)
 
 
-def add_lora(
-    out: Tensor, x: Tensor, lora: Lora, gated: bool = False, tiling: Tiling | None = None
-) -> Tensor:
-    rank, outputs = lora.b.shape[1:]
-    ranks, inputs = lora.a.shape[1:]
-    tiling = tiling or choose_tiling(rank, x.element_size())
-    tiles, tile_count = lora.batch.tiles, lora.batch.tile_count(len(x))
-    rows, rank_tile = tiles.shape[1] - 1, min(rank, 32)
-    sums = x.new_empty(tile_count, tiling.splits, rows, ranks, dtype=torch.float32)
-    common = {"ROWS": rows, "SPLITS": tiling.splits} | overlapping(x.device)
-    _shrink[(ranks // rank_tile, tiling.splits, tile_count)](
-        x,
-        lora.a,
-        tiles,
-        sums,
-        x.stride(0),
-        lora.a.stride(0),
-        inputs,
-        ranks,
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream(priority=-1)
+
+
+def _shrunk(x: Tensor, lora: Lora) -> Tensor:
+    """float32 [tiles, splits, rows of a tile, the ranks of all projections]."""
+    rank, (ranks, inputs) = lora.b.shape[1], lora.a.shape[1:]
+    tile_count, splits = lora.batch.tile_count(len(x)), max(1, _SPLIT_RANKS // rank)
+    sums = x.new_empty(tile_count, splits, TILE_ROWS, ranks, dtype=torch.float32)
+    rank_tile = min(rank, 32)
+    _shrink[(ranks // rank_tile, splits, tile_count)](
+        *(x, lora.a, lora.batch.tiles, sums, x.stride(0), lora.a.stride(0), inputs, ranks),
         RANKS=rank_tile,
-        DEPTH=tiling.depth,
-        num_warps=tiling.shrink_warps,
-        **common,
+        DEPTH=_DEPTH_BYTES // x.itemsize,
+        ROWS=TILE_ROWS,
+        SPLITS=splits,
+        num_warps=2,
+        num_stages=5,
+        **overlapping(x.device),
     )
-    result = out.new_empty(len(out), outputs // 2) if gated else out
-    _expand[(triton.cdiv(result.shape[1], tiling.columns), tile_count)](
-        sums,
-        lora.b,
-        lora.projection_of,
-        tiles,
-        out,
-        result,
-        out.stride(0),
-        result.stride(0),
-        lora.b.stride(0),
-        result.shape[1],
-        ranks,
+    return sums
+
+
+def _expanded(out: Tensor, sums: Tensor, lora: Lora, gated: bool) -> Tensor:
+    (rank, outputs), (tile_count, splits, _, ranks) = lora.b.shape[1:], sums.shape
+    width = outputs // 2 if gated else outputs
+    result = out.new_empty(len(out), width) if gated else out
+    columns = max(16, min(_MOST_COLUMNS, _B_TILE_BYTES // (rank * out.itemsize)))
+    pieces = triton.cdiv(width, columns)
+    turns = triton.cdiv(pieces * tile_count, _EXPANDING_PROGRAMS * chip(out.device).processors)
+    _expand[(triton.cdiv(pieces, turns), tile_count)](
+        *(sums, lora.b, lora.projection_of, lora.batch.tiles, out, result),
+        *(out.stride(0), result.stride(0), lora.b.stride(0), width, ranks, turns),
         GATED=gated,
         RANK=rank,
-        COLUMNS=tiling.columns,
-        num_warps=tiling.expand_warps,
-        num_stages=1,
-        **common,
+        COLUMNS=columns,
+        ROWS=TILE_ROWS,
+        SPLITS=splits,
+        num_stages=3 if rank <= 128 else 1,  # More wouldn't fit in a small GPU's shared memory.
+        **overlapping(out.device),
     )
     return result
 
@@ -112,7 +118,7 @@ def _shrink(
         tl.store(sums + own * all_ranks + ranks[None, :], total, rows >= 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["turns"])
 def _expand(
     sums: tl.tensor,
     b: tl.tensor,
@@ -125,6 +131,7 @@ def _expand(
     slot_stride: int,
     width: int,  # of the result
     all_ranks: int,
+    turns: int,  # in each of which a program takes COLUMNS
     GATED: tl.constexpr,
     RANK: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -132,30 +139,49 @@ def _expand(
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    first, tile = tl.program_id(0) * COLUMNS, tl.program_id(1)
-    columns = first + tl.arange(0, COLUMNS)[None, :]
+    first, tile = tl.program_id(0) * turns * COLUMNS, tl.program_id(1)
+    end = tl.minimum(first + turns * COLUMNS, width)
     slot, rows = _read_tile(tiles, tile, ROWS)
-    # B doesn't depend on the kernel before, so it is read while that one runs.
     b += slot * slot_stride + tl.arange(0, RANK)[:, None] * (2 * width if GATED else width)
-    weights = _read_b(b, projection_of, first, width, slot, COLUMNS)
-    if GATED:
-        up_weights = _read_b(b + width, projection_of + width, first, width, slot, COLUMNS)
     own = tile * SPLITS * ROWS + tl.arange(0, ROWS)[:, None]
     sums += own * all_ranks + tl.arange(0, RANK)[None, :]
-    out += rows * out_stride + columns
-    await_inputs(OVERLAP)
+    out += rows * out_stride
+    result += rows * result_stride
+    # The columns are seldom of more than one projection, and a gate's never are.
+    first_projection = tl.load(projection_of + first)
+    last_projection = tl.load(projection_of + end - 1)
+    if GATED:
+        up_projection = tl.load(projection_of + width)
     # Rows with no adapter are as they should be, unless they have yet to be gated.
-    if tl.max(rows) >= 0 if GATED else slot >= 0:
-        wanted = (rows >= 0) & (columns < width)
-        adapted = (rows >= 0) & (slot >= 0)
-        values = tl.load(out, wanted, 0.0)
-        if GATED:
-            ups = tl.load(out + width, wanted, 0.0)
-        values += _update(sums, ROWS * all_ranks, adapted, weights, SPLITS)
-        if GATED:
-            ups += _update(sums, ROWS * all_ranks, adapted, up_weights, SPLITS)
-            values = activated(values, ups, "silu")
-        tl.store(result + rows * result_stride + columns, values, wanted)
+    has_work = tl.max(rows) >= 0 if GATED else slot >= 0
+    adapted = (rows >= 0) & (slot >= 0)
+    await_inputs(OVERLAP)
+    if has_work:
+        for projection in range(first_projection, last_projection + 1):
+            shrunk = _added_up(sums + projection * RANK, ROWS * all_ranks, adapted, SPLITS)
+            if GATED:
+                up_shrunk = _added_up(
+                    sums + up_projection * RANK, ROWS * all_ranks, adapted, SPLITS
+                )
+            for start in range(first, end, COLUMNS):
+                columns = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+                inside = columns < width
+                weights = tl.load(b + columns, inside & (slot >= 0), 0.0)
+                values = tl.load(out + columns, inside & (rows >= 0), 0.0).to(tl.float32)
+                if GATED:
+                    up_weights = tl.load(b + width + columns, inside & (slot >= 0), 0.0)
+                    ups = tl.load(out + width + columns, inside & (rows >= 0), 0.0).to(tl.float32)
+                    ups = tl.dot(
+                        up_shrunk.to(weights.dtype), up_weights, ups, input_precision="ieee"
+                    )
+                else:
+                    is_own = tl.load(projection_of + columns, inside, 0) == projection
+                    weights = tl.where(is_own, weights, tl.zeros_like(weights))
+                values = tl.dot(shrunk.to(weights.dtype), weights, values, input_precision="ieee")
+                if GATED:
+                    values = activated(values, ups, "silu")
+                tl.store(result + columns, values, inside & (rows >= 0))
+            tl.debug_barrier()  # The next projection reads what this one has stored.
 
 
 @triton.jit
@@ -167,35 +193,10 @@ def _read_tile(tiles: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _read_b(
-    b: tl.tensor,
-    projection_of: tl.tensor,
-    first: tl.tensor,
-    width: int,
-    slot: tl.tensor,
-    COLUMNS: tl.constexpr,
-) -> tl.tuple:
-    """Some columns of B, the projection of each, and those of the first and the last."""
-    columns = first + tl.arange(0, COLUMNS)[None, :]
-    return (
-        tl.load(b + columns, (columns < width) & (slot >= 0), 0.0),
-        tl.load(projection_of + columns, columns < width, 0),
-        tl.load(projection_of + first),
-        tl.load(projection_of + tl.minimum(first + COLUMNS, width) - 1),
-    )
-
-
-@triton.jit
-def _update(
-    sums: tl.tensor, split_stride: int, adapted: tl.tensor, weights: tl.tuple, SPLITS: tl.constexpr
+def _added_up(
+    sums: tl.tensor, split_stride: int, adapted: tl.tensor, SPLITS: tl.constexpr
 ) -> tl.tensor:
-    """The shrunk rows times some columns of B, which are seldom of more than one projection."""
-    b, projections, first, last = weights
-    update = tl.zeros((sums.shape[0], b.shape[1]), tl.float32)
-    for projection in range(first, last + 1):
-        shrunk = tl.zeros(sums.shape, tl.float32)
-        for split in tl.static_range(SPLITS):
-            shrunk += tl.load(sums + split * split_stride + projection * b.shape[0], adapted, 0.0)
-        product = tl.dot(shrunk.to(b.dtype), b, input_precision="ieee")
-        update = tl.where(projections == projection, product, update)
-    return update
+    shrunk = tl.zeros(sums.shape, tl.float32)
+    for split in tl.static_range(SPLITS):
+        shrunk += tl.load(sums + split * split_stride, adapted, 0.0)
+    return shrunk

@@ -94,7 +94,10 @@ def main():
     triton.knobs.compilation.disable_line_info = True
     chips.chip = lambda device: gpu.chip
     # The product's modules import `chip` by name, so they come after it is replaced.
+    from gpu_ops.cuda.hopper import product as hopper_product
     from tests.gpu_ops.kernel_calls import ALL_CALLS, CALLS
+
+    hopper_product.layout_for = lambda x, linear: None  # It isn't Triton's.
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=CHIPS)

@@ -109,7 +109,8 @@ def gates():
 
 def adapters(rank, dtype=BF16):
     x = torch.zeros(1, 4096, dtype=dtype)
-    OPS.add_lora(x, x, random_lora([2048, 2048], 4096, rank, dtype, [0], x.device), gated=True)
+    for gated in (False, True):
+        OPS.add_lora(x, x, random_lora([2048, 2048], 4096, rank, dtype, [0], x.device), gated)
 
 
 def sampling():
@@ -153,7 +154,7 @@ FURTHER_CALLS = {
     "latent attention, 128 heads": partial(latent_attention, BF16, group=128),
     "latent attention, FP8 cache": partial(latent_attention, FP8, group=128),
     "long context, FP8 cache": partial(long_context, FP8),
-    "adapters, rank 64": partial(adapters, 64),
+    "adapters, rank 128": partial(adapters, 128),
     "adapters, rank 512": partial(adapters, 512),
     "adapters, float32": partial(adapters, 16, torch.float32),
     "latents, few tokens": partial(latents, 1),

@@ -15,7 +15,9 @@ import sys
 import pytest
 import torch
 
-from gpu_ops.cuda import all_reduce, hopper_tiles, packed
+from gpu_ops.cuda import all_reduce, packed
+from gpu_ops.cuda.hopper import product as hopper_product
+from gpu_ops.cuda.hopper import tiles as hopper_tiles
 from gpu_ops.kernels import quantized_matmul as triton_packed
 from gpu_ops.kernels.attention.tilings import Head, tile_tiling
 from tests.gpu_ops.absent_chips import CHIPS, REGISTERS, TENSOR_MEMORY_COLUMNS
@@ -88,12 +90,13 @@ def test_the_h100_keeps_the_large_tilings_that_were_fastest_on_it(monkeypatch):
 def assert_compiles(source, architecture):
     files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
     nvrtc = ctypes.CDLL(next(f for f in files if f.name == "libnvrtc.so.12").locate())
-    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"--std=c++17")
+    options = f"-arch={architecture} --std=c++17 --ptxas-options=-v".encode().split()
     program, log = ctypes.c_void_p(), ctypes.create_string_buffer(2**20)
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(program, 2, options)
+    status = nvrtc.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == 0, log.value.decode()
+    return log.value.decode()
 
 
 @pytest.mark.slow
@@ -119,6 +122,20 @@ def test_the_kernels_for_packed_weights_compile(architecture):
 )
 def test_hoppers_attention_compiles(dtype, shape):
     assert_compiles(hopper_tiles.source(dtype, shape), "sm_90a")
+
+
+@pytest.mark.slow
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "kind", [(), ("int4", 128), ("int4", 32), ("fp4", 16), ("fp8", 128)], ids=str
+)
+def test_hoppers_products_compile_and_stay_asynchronous(kind):
+    kind = hopper_product.Kind(*kind)
+    for form in hopper_product.FORMS[kind.bits]:
+        layout = hopper_product.Layout(kind, form)
+        log = assert_compiles(hopper_product.source(layout, torch.bfloat16), "sm_90a")
+        assert "registers" in log and "serialized" not in log
+        assert layout.stages > 2 and layout.shared_bytes <= CHIPS["H100"].shared_bytes
 
 
 def test_hoppers_attention_fits():

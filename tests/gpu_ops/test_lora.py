@@ -10,6 +10,7 @@ from gpu_ops.triton_ops import TritonOps
 from tests.support.hardware import DEVICE, GPU, KERNEL_DTYPES, TOLERANCE, relative_error
 
 SLOTS = 3
+WIDE = 40_000 if GPU else 1000
 
 
 def random_lora(widths, inputs, rank, dtype, row_slots, device=DEVICE):
@@ -39,6 +40,9 @@ def updates(x, lora, row_slots):
         ("plain", [56, 40, 8, 4], 64, [2, -1, 0] + [2] * 17),
         ("gated", [72, 72], 16, [1, -1, 1]),
         ("onto", [96], 128, [0]),
+        # So wide that a program takes several turns, some of which are of two projections.
+        ("plain", [WIDE + 72, 200, 40], 16, [0, 1, 2, -1]),
+        ("gated", [WIDE, WIDE], 16, [0, 1, 2, -1]),
     ],
 )
 def test_each_row_gets_its_own_adapter(ops, dtype, form, widths, rank, row_slots):

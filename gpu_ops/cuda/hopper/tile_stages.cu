@@ -1,9 +1,11 @@
-// The first half of the source of `hopper_tiles.cu`, which lists the constants: copying pages to
+// The first half of the source of `tiles.cu`, which lists the constants: copying pages to
 // stages in shared memory, and multiplying by them on the asynchronous tensor cores.
 
-constexpr int PAGE = 16, TEAM = 128, TEAM_ROWS = 64;
+#include "hopper/pipeline.cuh"
+
+constexpr int PAGE = 16;
 // A stage of keys or values is slabs of 64 columns, each [KEYS, 128 bytes], swizzled.
-constexpr int SLAB = 64, SLABS = SIZE / SLAB, LINE_BYTES = 128;
+constexpr int SLAB = 64, SLABS = SIZE / SLAB;
 constexpr int SLAB_BYTES = KEYS * LINE_BYTES, STAGE_BYTES = SLABS * SLAB_BYTES;
 constexpr int QUERY_SLAB_BYTES = TEAM_ROWS * LINE_BYTES;
 constexpr int PAGES = KEYS / PAGE, PAGE_LANES = 32 / PAGES;  // A warp's lanes share out the pages.
@@ -11,46 +13,13 @@ constexpr int PAGES = KEYS / PAGE, PAGE_LANES = 32 / PAGES;  // A warp's lanes s
 constexpr int TEAM_COLUMNS = VALUE_SIZE < 256 ? VALUE_SIZE : 256;
 constexpr int PRODUCTS = (TEAM_COLUMNS + 127) / 128, SUMS = TEAM_COLUMNS / PRODUCTS / 2;
 
-struct __align__(64) TensorMap { unsigned char opaque[128]; };
-
-#if BFLOAT
-#define TYPE "bf16"
-#else
-#define TYPE "f16"
-#endif
-
-// Stages in shared memory, each with a barrier for "filled" and one for "read by both teams".
-struct Ring {
-    unsigned memory, barriers;
-    unsigned stage = 0, lap = 0;
-
-    __device__ unsigned current() const { return memory + stage * STAGE_BYTES; }
-    __device__ unsigned filled() const { return barriers + 16 * stage; }
-    __device__ unsigned emptied() const { return filled() + 8; }
-
-    __device__ void advance() {
-        if (++stage == STAGES) stage = 0, lap ^= 1;
-    }
-
-    __device__ void create() const {
-        for (unsigned at = barriers; at < barriers + 16 * STAGES; at += 16)
-            asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.init.shared.b64 [%0+8], 2;"
-                         :: "r"(at) : "memory");
-    }
-
-    __device__ static void await(unsigned barrier, unsigned parity) {
-        asm volatile("{ .reg .pred done;\n"
-                     "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-                     "@!done bra again; }" :: "r"(barrier), "r"(parity) : "memory");
-    }
-
+// Stages of keys or of values, which both teams read.
+struct Ring : Stages<STAGE_BYTES, 2> {
     // By one warp. Each lane copies slabs of its page, which is at `place` in the pool.
     __device__ void fill(const TensorMap& pool, int kv_head, int place) {
         const int lane = threadIdx.x % 32, page = lane / PAGE_LANES;
-        await(emptied(), lap ^ 1);
-        if (lane == 0)
-            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                         :: "r"(filled()), "n"(STAGE_BYTES) : "memory");
+        await_room();
+        if (lane == 0) expect(STAGE_BYTES);
         __syncwarp();
 #pragma unroll 1
         for (int slab = lane % PAGE_LANES; slab < SLABS && page < PAGES; slab += PAGE_LANES)
@@ -60,18 +29,6 @@ struct Ring {
                 :: "r"(current() + slab * SLAB_BYTES + page * PAGE * LINE_BYTES), "l"(&pool),
                    "r"(kv_head * SIZE + slab * SLAB), "r"(place), "r"(filled()) : "memory");
         __syncwarp();
-        advance();
-    }
-
-    __device__ unsigned take() const {
-        await(filled(), lap);
-        return current();
-    }
-
-    __device__ void release() {
-        asm volatile("{ .reg .pred first; setp.eq.u32 first, %1, 0;\n"
-                     "@first mbarrier.arrive.shared.b64 _, [%0]; }"
-                     :: "r"(emptied()), "r"(threadIdx.x % TEAM) : "memory");
         advance();
     }
 };
@@ -89,14 +46,6 @@ struct Ring {
 #define PRODUCT(columns, add) \
     "{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n" \
     "wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." TYPE "." TYPE
-
-// An operand in shared memory, swizzled in lines of 128 bytes. Values are read transposed.
-template <bool VALUES>
-__device__ unsigned long long operand(unsigned start, unsigned offset) {
-    constexpr unsigned long long LAYOUT =
-        1ull << 62 | (8ull * LINE_BYTES >> 4) << 32 | (VALUES ? SLAB_BYTES >> 4 : 1) << 16;
-    return LAYOUT | ((start >> 4) + (offset >> 4));
-}
 
 // Each `multiply` starts `sums = left * right`, or `+=`, over 16 of the inner dimension.
 // The left operand is in registers or in shared memory.
@@ -134,18 +83,6 @@ __device__ void multiply(
                  : ALL_32(sums) : "l"(left), "l"(right), "r"(add));
 }
 
-// The compiler must not move its own use of the sums across this point.
-template <int COUNT>
-__device__ void pin(float (&sums)[COUNT]) {
-#pragma unroll
-    for (int n = 0; n < COUNT; n++) asm volatile("" : "+f"(sums[n]) :: "memory");
-}
-
-__device__ void pin(float (&sums)[PRODUCTS][SUMS]) {
-#pragma unroll
-    for (int n = 0; n < PRODUCTS; n++) pin(sums[n]);
-}
-
 // A team's 64 rows. Heads of up to 128 fit in its registers. Wider ones lie in slabs, as keys do.
 struct Queries {
     unsigned registers[32], memory;
@@ -153,39 +90,31 @@ struct Queries {
 
 // Start `scores = queries * keys^T`.
 __device__ void start_scores(float (&scores)[KEYS / 2], const Queries& q, unsigned stage) {
-    pin(scores);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_product(scores);
 #pragma unroll
     for (int n = 0; n < SIZE / 16; n++) {
-        const auto keys = operand<false>(stage, n / 4 * SLAB_BYTES + n % 4 * 32);
+        const auto keys = operand(stage, n / 4 * SLAB_BYTES + n % 4 * 32);
 #if SIZE <= 128
         multiply<false>(scores, q.registers + 4 * n, keys, n > 0);
 #else
-        const auto queries = operand<false>(q.memory, n / 4 * QUERY_SLAB_BYTES + n % 4 * 32);
+        const auto queries = operand(q.memory, n / 4 * QUERY_SLAB_BYTES + n % 4 * 32);
         multiply(scores, queries, keys, n > 0);
 #endif
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    start_product();
 }
 
 // Start `total += shares * values`. `columns` is the team's first slab in the stage.
 __device__ void start_sums(
     float (&total)[PRODUCTS][SUMS], const unsigned (&shares)[KEYS / 4], unsigned columns
 ) {
-    pin(total);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_product(total);
 #pragma unroll
     for (int n = 0; n < KEYS / 16; n++)
 #pragma unroll
         for (int part = 0; part < PRODUCTS; part++) {
             const unsigned offset = 2 * part * SLAB_BYTES + n * 16 * LINE_BYTES;
-            multiply<true>(total[part], shares + 4 * n, operand<true>(columns, offset), 1);
+            multiply<true>(total[part], shares + 4 * n, operand<SLAB_BYTES>(columns, offset), 1);
         }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int LATER, typename Sums>  // LATER products were started after this one.
-__device__ void finish_product(Sums& sums) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(LATER) : "memory");
-    pin(sums);
+    start_product();
 }

@@ -1,6 +1,6 @@
 // The work list of `attention/worklist.py` on Hopper's asynchronous tensor cores.
 //
-// The launcher defines these, and puts `hopper_stages.cu` before this file:
+// The launcher defines these, and puts `tile_stages.cu` before this file:
 //   BFLOAT            whether the 16-bit type is bfloat16
 //   SIZE, VALUE_SIZE  64, 128, 256 or 512 for both; or a latent's 576, and its first 512
 //   SCALE             log2(e) / sqrt(SIZE), since scores are in base 2
@@ -25,12 +25,8 @@ constexpr float SLACK = 4;      // how far a score may pass its row's peak witho
 constexpr float LOG2_E = 1.44269504f;
 constexpr int MANY_TILES = 64;
 
-// Named barriers. 0 is __syncthreads.
+// Named barriers.
 constexpr int TURN = 1, OWN_TEAM = 3, BOTH_TEAMS = 5;
-
-__device__ void meet(int barrier, int threads) {
-    asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
-}
 
 __device__ void pass_turn(int team) {
     asm volatile("bar.arrive %0, %1;" :: "r"(TURN + 1 - team), "n"(2 * TEAM) : "memory");
@@ -228,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1) tiles(
     extern __shared__ unsigned char shared[];
     const unsigned barriers = (unsigned(__cvta_generic_to_shared(shared)) + 1023) & ~1023;
     const unsigned base = barriers + BARRIER_BYTES;
-    Ring keys{base, barriers}, values{base + RING_BYTES, barriers + 16 * STAGES};
+    Ring keys{{base, barriers}}, values{{base + RING_BYTES, barriers + 16 * STAGES}};
     if (threadIdx.x == 0) {
         keys.create(), values.create();
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

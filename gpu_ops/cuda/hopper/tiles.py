@@ -1,4 +1,4 @@
-"""Launching the kernel of `hopper_tiles.cu`."""
+"""Launching the kernel of `tiles.cu`."""
 
 import ctypes
 import functools
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gpu_ops.cuda import nvrtc
+from gpu_ops.cuda.hopper.tensor_maps import tensor_map
 from gpu_ops.kernels.attention.merge import Partials
 from gpu_ops.kernels.attention.paged import Layer, Operands
 
@@ -15,8 +16,6 @@ PAGE = 16  # An item's first key must be a multiple of this.
 
 _THREADS, _SLAB = 384, 64
 _SPARE_BYTES = 2048  # for alignment and barriers
-_MAP_BYTES = 128
-_UINT16, _SWIZZLE_128, _PROMOTE_256 = 1, 3, 3  # of cuTensorMapEncodeTiled
 
 
 class Form(NamedTuple):
@@ -76,7 +75,7 @@ def attend(
 def source(dtype: torch.dtype, shape: Shape) -> str:
     form, groups = FORMS[shape.size, shape.value_size], shape.heads // shape.group
     stages = nvrtc.source(
-        "hopper_stages.cu",
+        "hopper/tile_stages.cu",
         BFLOAT=dtype == torch.bfloat16,
         SIZE=shape.size,
         VALUE_SIZE=shape.value_size,
@@ -90,7 +89,7 @@ def source(dtype: torch.dtype, shape: Shape) -> str:
         SINKS=shape.sinks,
     )
     scale = f"#define SCALE {math.log2(math.e) / math.sqrt(shape.size)}f\n"
-    return scale + stages + nvrtc.source("hopper_tiles.cu")
+    return scale + stages + nvrtc.source("hopper/tiles.cu")
 
 
 def shared_bytes(size: int, value_size: int) -> int:
@@ -102,17 +101,10 @@ def shared_bytes(size: int, value_size: int) -> int:
 
 @functools.cache
 def _kernel(dtype: torch.dtype, shape: Shape) -> nvrtc.Kernel:
-    function = nvrtc.compiled_for_hopper(source(dtype, shape), "tiles")
+    function = nvrtc.loaded(nvrtc.hopper_binary(source(dtype, shape)), "tiles")
     return nvrtc.Kernel(function, shared_bytes(shape.size, shape.value_size))
 
 
-@functools.cache
 def _tensor_map(address: int, pool_tokens: int, width: int, stride: int) -> ctypes.Array:
     """A layer's keys or values as the copy engine sees them: it takes 64 columns of a page."""
-    space = ctypes.create_string_buffer(2 * _MAP_BYTES)
-    aligned = (ctypes.c_char * _MAP_BYTES).from_buffer(space, -ctypes.addressof(space) % _MAP_BYTES)
-    wide, narrow = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
-    tensor = ctypes.c_void_p(address), wide(width, pool_tokens), wide(2 * stride)
-    box = narrow(_SLAB, PAGE), narrow(1, 1), 0, _SWIZZLE_128, _PROMOTE_256, 0
-    nvrtc.driver("cuTensorMapEncodeTiled", aligned, _UINT16, 2, *tensor, *box)
-    return aligned
+    return tensor_map(address, 2, (width, pool_tokens), (2 * stride,), (_SLAB, PAGE), swizzle=128)

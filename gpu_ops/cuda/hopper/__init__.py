@@ -1,0 +1,1 @@
+"""Kernels that need Hopper's copy engine and asynchronous tensor cores."""
