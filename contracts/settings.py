@@ -266,7 +266,8 @@ class Settings(BaseModel):
     standby: bool = True
     """Keep a warm group of workers to take over after a fault."""
     step_timeout: Seconds | None = None
-    """The least time a step gets before it counts as hung. Default: 1 s on GPUs, 5 s on CPUs."""
+    """The least time a step gets before it counts as hung. Default: 0.4 s for one GPU with a
+    standby, otherwise 1 s on GPUs and 5 s on CPUs."""
     min_gpus: Annotated[Size | None, AfterValidator(read.at_most_ranks)] = None
     """An engine that lacks GPUs and finds no spare goes on with as few as this, and grows back
     when they return. Default: it waits for all."""
@@ -345,16 +346,23 @@ class Settings(BaseModel):
     @property
     def step_floor(self) -> float:
         """For settings whose device has been decided."""
-        return self.step_timeout or (1.0 if self.device == "cuda" else 5.0)
+        if self.step_timeout:
+            return self.step_timeout
+        if self.device != "cuda":
+            return 5.0
+        # A false alarm then costs less than the time that this saves in a hang.
+        return 0.4 if self.ranks == 1 and self.standby else 1.0
 
     @property
     def standby_grace(self) -> float:
         """The seconds that are added to a step's deadline while a standby warms up.
 
-        The two groups then take turns on each GPU, and the turns of different GPUs don't line up.
-        So each of a call's collectives, of which there may be thousands, can wait milliseconds.
+        The two groups then take turns on each GPU. The turns of different GPUs don't line up, so
+        each of a call's collectives, of which there may be thousands, can wait milliseconds.
         """
-        return 10.0 if self.device == "cuda" and self.ranks > 1 else 0.0
+        if self.device != "cuda":
+            return 0.0
+        return 1.0 if self.ranks == 1 else 10.0
 
     @property
     def heartbeat_timeout(self) -> float:

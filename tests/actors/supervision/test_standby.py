@@ -20,11 +20,13 @@ from tests.support.local_scheduler import EchoWorker, start_scheduler, submissio
         ({"device": "cuda", "tensor_parallel_size": 2}, True, 11.0),
         ({"device": "cuda", "tensor_parallel_size": 2}, False, 1.0),
         ({"device": "cuda", "tensor_parallel_size": 2, "standby": False}, True, 1.0),
-        ({"device": "cuda"}, True, 1.0),
+        ({"device": "cuda"}, True, 1.4),
+        ({"device": "cuda"}, False, 0.4),
+        ({"device": "cuda", "standby": False}, False, 1.0),
         ({"device": "cpu", "tensor_parallel_size": 2}, True, 5.0),
     ],
 )
-def test_only_a_group_that_shares_its_gpus_gets_longer(monkeypatch, settings, is_warming, deadline):
+def test_a_group_gets_longer_while_it_shares_its_gpus(monkeypatch, settings, is_warming, deadline):
     async def never_in_time(call, seconds):
         return Fault(FaultKind.DEADLINE, "late", unnoticed=seconds)
 
