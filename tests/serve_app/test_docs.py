@@ -44,8 +44,11 @@ def test_every_setting_is_described():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        content = (page.parent / name).read_bytes().lower()
-        assert f"# {anchor.replace('-', ' ')}".encode() in content or not anchor
+        target = page.parent / name
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
 @pytest.mark.slow
