@@ -154,5 +154,5 @@ def _suits_torch(x: Tensor, linear: Linear, dtype: torch.dtype) -> bool:
     assert linear.packing
     (tokens, inputs), (outputs, width) = x.shape, linear.weight.shape
     plain = len(linear.packing.factors) == 1 and width == inputs and outputs % 16 == 0
-    hopper = x.is_cuda and chip(x.device).hopper_or_later
+    hopper = chip(x.device).hopper_or_later
     return hopper and plain and dtype == torch.bfloat16 and tokens >= _MANY_FP8_TOKENS

@@ -27,6 +27,12 @@ class Decoder:
             _load_layer(layer, rank, groups[place.group], place)
             for layer, place in zip(self._specs, layer_places, strict=True)
         ]
+        # The step sizes at which some part turns to other kernels.
+        self.warm_up_rows = set(rank.ops.warm_up_rows(model.quantization is not None))
+        for group in groups.values():
+            self.warm_up_rows.update(group.warm_up_rows)
+        for layer in self._layers:
+            self.warm_up_rows.update(*(part.warm_up_rows for part in layer.feed_forwards))
         # For a drafter: buffers that get the residual stream as it enters these layers, or as it
         # leaves the last, under the number of layers.
         self.taps: dict[int, Tensor] = {}
@@ -72,12 +78,6 @@ class Decoder:
     @property
     def fits_graphs(self) -> bool:
         return all(part.fits_graphs for layer in self._layers for part in layer.feed_forwards)
-
-    @property
-    def warm_up_rows(self) -> set[int]:
-        """Step sizes at which some layer turns to other kernels."""
-        parts = [part for layer in self._layers for part in layer.feed_forwards]
-        return {rows for part in parts for rows in part.warm_up_rows}
 
     @contextmanager
     def shortened(self) -> Iterator[None]:

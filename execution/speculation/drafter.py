@@ -36,6 +36,8 @@ class Drafter(ABC):
     ranks make the same calls, and must get the same drafts.
     """
 
+    warm_up_rows: tuple[int, ...] = ()  # step sizes at which it turns to other kernels
+
     @abstractmethod
     def follow(self, batch: AttentionBatch, next_tokens: Tensor) -> None:
         """Cache the step that the target has just computed, whose inputs are still in place."""

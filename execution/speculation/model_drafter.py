@@ -45,6 +45,7 @@ class ModelDrafter(Drafter):
             tensors = target.rank.tensors | tensors
         rank = RankWeights(setup.shard, table, tensors, runner.ops, runner.collectives)
         self._decoder = Decoder(model, rank, setup.draft_places, groups)
+        self.warm_up_rows = tuple(self._decoder.warm_up_rows)
         self._joint = model.joint.load(rank, target) if model.joint else None
         # A last layer stores its KV before it attends, so one layer can follow with no attention.
         self._attends_to_follow = len(model.layers) > 1

@@ -74,19 +74,18 @@ def _with_and_without_adapters(runner: Runner, plan: StepPlan) -> list[StepPlan]
 def load_kernels(runner: Runner) -> None:
     """Use every kernel once, so that no real step waits for a compiler."""
     setup, groups = runner.setup, runner.groups.values()
-    own_sizes = [
-        *runner.ops.warm_up_rows(setup.model.quantization is not None),
-        *(rows for group in groups for rows in group.warm_up_rows),
-        *runner.decoder.warm_up_rows,
-    ]
+    own_sizes = list(runner.decoder.warm_up_rows)
+    if runner.speculator:
+        own_sizes += runner.speculator.drafter.warm_up_rows
     own = own_sizes, setup.device.ampere_or_later
     answers = runner.collectives.exchange("warm-up", own, whole_group=True)
     sizes, have_triton = zip(*answers, strict=True)
-    plans = []
-    for tokens in sorted({1, 2, 40}.union(*sizes)):
+    step_sizes, plans = sorted({1, 2, 40}.union(*sizes)), []
+    for tokens in step_sizes:
         plan = made_up_plan(runner, _filling(runner, tokens, decodes=1))
         plans += _with_and_without_adapters(runner, plan)
-    plans.append(made_up_plan(runner, [(0, 1)], _LAVISH))
+    # A prompt's lone token is no decode, and a tensor of one row may have other strides.
+    plans.append(replace(made_up_plan(runner, [(0, 1)], _LAVISH), decodes=0))
     if setup.shard.stages == 1 and setup.context > 1:
         plans.append(replace(made_up_plan(runner, [(0, 1)]), steps=2))
     if setup.shard.stages > 1:
@@ -96,12 +95,14 @@ def load_kernels(runner: Runner) -> None:
 
         with compiling_in_parallel(), runner.decoder.shortened():
             _use_kernels(runner, plans)
+            _use_head(runner, step_sizes)
         plans += [
             made_up_plan(runner, [(chunk.start, chunk.count)], prompt_length=chunk.prompt_length)
             for group in groups
             for chunk in group.warm_up_chunks(setup.context, setup.step_tokens)
         ]
     _use_kernels(runner, plans)
+    _use_head(runner, step_sizes)
     _run_image(runner, SMALL_IMAGE_TOKENS)
 
 
@@ -118,6 +119,15 @@ def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
     if runner.setup.state_blocks:
         runner.pool.copy_and_seal(torch.full((1, 2), SCRATCH_BLOCK, device=runner.device))
+
+
+def _use_head(runner: Runner, sizes: list[int]) -> None:
+    """It may have another format than the layers, and gets only the rows that a step samples."""
+    setup = runner.setup
+    if setup.shard.last_stage:
+        most = min(max(setup.settings.max_decodes, SCORED_ROWS), setup.step_tokens)
+        for rows in sorted({min(size, most) for size in sizes}):
+            runner.decoder.logits(runner.hidden[:rows])
 
 
 def run_largest_step(runner: Runner) -> None:

@@ -11,6 +11,7 @@ from gpu_ops.cuda import nvrtc
 from gpu_ops.cuda.hopper.tensor_maps import tensor_map
 from gpu_ops.kernels.attention.merge import Partials
 from gpu_ops.kernels.attention.paged import Layer, Operands
+from gpu_ops.kernels.chips import chip
 
 PAGE = 16  # An item's first key must be a multiple of this.
 
@@ -49,7 +50,7 @@ def form_for(
     device: torch.device, size: int, value_size: int, block_size: int, kv_dtype: torch.dtype
 ) -> Form | None:
     """None if the kernel doesn't suit."""
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    hopper = chip(device).capability == 90
     fits = block_size % PAGE == 0 and kv_dtype.itemsize == 2
     return FORMS.get((size, value_size)) if hopper and fits else None
 
