@@ -25,7 +25,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 
 from attention import loading
-from benchmarks.shapes import INT4, SHAPES
+from benchmarks.shapes import INT4, SHAPES, write_budgets
 from contracts.hardware import GIB, Device
 from contracts.requests import Adapter, Penalties, Sampling, Submission
 from contracts.settings import parse_settings
@@ -64,6 +64,8 @@ FP8_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size"
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 EAGLE3 = shape("eagle3-8b", layers=1, draft_vocab_size=VOCAB // 2)
 FP8_DRAFTS = drafting("draft_model", model=LLAMA, quantization="fp8")
+CHUNKS = {"chunk_size": 1536, "local_size": 512, "original_max_position_embeddings": 2048}
+SPARSE = {"dual_chunk_attention_config": CHUNKS | {"sparse_attention_threshold": 1500}}
 # Each has a model's config and the settings. A drafter's `model` is a config too.
 CASES = {
     "16-bit": (LLAMA, {}),
@@ -82,6 +84,7 @@ CASES = {
     "gpt-oss": (shape("gpt-oss-20b"), {}),
     "Gemma 4": (shape("gemma-4-26b-a4b", layers=6), {}),
     "latent": (shape("glm-4.7-flash"), {}),
+    "dual chunks": (shape("qwen-7b-1m") | SPARSE, {}),
     "hybrid": (HYBRID, {}),
     "hybrid, eager": (HYBRID, {"enforce_eager": True}),
     "hybrid, MTP": (HYBRID, drafting("mtp")),
@@ -148,6 +151,8 @@ def set_up(folder, config, options, chip):
     def written(name, config):
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
+        if "dual_chunk_attention_config" in config:
+            write_budgets(folder / name, columns=100, diagonals=64)
         return str(folder / name)
 
     speculation = options.get("speculative_config", {})
