@@ -8,6 +8,7 @@ from serve_app.text.model_text import Text
 from serve_app.text.template_trials import EFFORTS, TemplateTrials, effort_variables
 from serve_app.text.tool_calls.formats.hermes import HERMES
 from serve_app.text.tool_calls.interface import CallFormat, Json
+from serve_app.text.tool_calls.schema_references import ReferenceWriter
 
 
 class ChatTemplate:
@@ -23,7 +24,11 @@ class ChatTemplate:
     def render(self, chat: Conversation) -> str:
         form, trials = self.call_format(chat), self._trials
         messages = [message.for_template() for message in chat.messages]
-        tools = [form.fit_tool(tool.model_dump(exclude_none=True)) for tool in chat.tools]
+        tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
+        if tools and trials.loses_definitions:
+            writer = ReferenceWriter()
+            tools = [writer.written_out(tool) for tool in tools]
+        tools = [form.fit_tool(tool) for tool in tools]
         has_later_system = any(message["role"] == "system" for message in messages[1:])
         if has_later_system and trials.loses_later_system:
             messages = history.with_one_system_message(messages)

@@ -74,6 +74,15 @@ class TemplateTrials:
         return _WORD in self._trial([_USER], {"tools": [_tool(_WORD)]})
 
     @cached_property
+    def loses_definitions(self) -> bool:
+        """Gemma 4's and gpt-oss's templates neither follow a `$ref` nor print `$defs`."""
+        tool = _tool("other")
+        parameters = tool["function"]["parameters"]
+        parameters["$defs"] = {"City": {"type": "string", "description": _WORD}}
+        parameters["properties"]["city"] = {"$ref": "#/$defs/City"}
+        return self.describes_tools and _WORD not in self._trial([_USER], {"tools": [tool]})
+
+    @cached_property
     def needs_arguments_as_text(self) -> bool:
         """Given an object, such a template fails or prints it as Python would."""
         prompt = self._trial_calls(_calls(_ID), as_text=False)

@@ -214,3 +214,59 @@ def test_a_field_for_the_template_reaches_it_or_is_refused(render, name, value):
     assert render(f"{{{{ {name} }}}}", **{name: value}) == str(value)
     with pytest.raises(RequestError, match=name):
         render(PLAIN, **{name: value})
+
+
+# Like Gemma 4's and gpt-oss's, it shows a tool's properties and nothing of its definitions.
+ONLY_PROPERTIES = (
+    "{% for t in tools or [] %}{{ t.function.name }}="
+    "{{ t.function.parameters.properties | tojson }}{% endfor %}"
+)
+PLACE = {"type": "object", "properties": {"city": {"type": "string"}}}
+
+
+def tool_with(properties, **definitions):
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        (ref("Place"), PLACE),
+        (ref("Place") | {"description": "Where"}, PLACE | {"description": "Where"}),
+        ({"type": "array", "items": ref("Alias")}, {"type": "array", "items": PLACE}),
+        ({"$ref": "#/properties/start"}, PLACE),  # as zod writes a repeated type
+        (ref("Tree"), {"type": "object", "properties": {"left": {"type": "object"}}}),
+        (ref("Absent"), ref("Absent")),
+        ({"properties": {"$ref": ref("Place")}}, {"properties": {"$ref": PLACE}}),
+    ],
+)
+def test_references_are_written_out_if_the_template_drops_definitions(render, written, shown):
+    tree = {"type": "object", "properties": {"left": ref("Tree")}}
+    tool = tool_with({"start": PLACE, "end": written}, Place=PLACE, Alias=ref("Place"), Tree=tree)
+    prompt = render(ONLY_PROPERTIES, tools=[tool])
+    assert json.loads(prompt.removeprefix("f=")) == {"start": PLACE, "end": shown}
+
+
+def test_a_template_that_shows_definitions_gets_the_schema_as_it_is(render):
+    tool = tool_with({"end": ref("Place")}, Place=PLACE)
+    assert render(WITH_CALLS, tools=[tool]).startswith(json.dumps([tool]))
+
+
+@pytest.mark.parametrize(
+    "definitions",
+    [
+        {f"D{n}": {"anyOf": [ref(f"D{n + 1}")] * 2} for n in range(30)},
+        {f"D{n}": ref(f"D{n + 1}") for n in range(5000)},
+        {"D0": {"anyOf": [ref("D1")] * 1000}, "D1": {"description": "x" * 100_000}},
+    ],
+    ids=["doubling", "deep", "long"],
+)
+def test_references_that_would_be_huge_are_refused(render, definitions):
+    with pytest.raises(RequestError, match="too large or too deep") as refusal:
+        render(ONLY_PROPERTIES, tools=[tool_with({"end": ref("D0")}, **definitions)])
+    assert refusal.value.param == "tools"

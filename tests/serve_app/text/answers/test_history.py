@@ -6,7 +6,9 @@ import pytest
 
 from tests.serve_app.text.answers.families import FAMILIES, Model, deepseek, tool, write_files
 
-TOOLS = [tool("weather", {"properties": {"days": {"enum": [1, 2], "default": 1}}}), tool("time")]
+DAYS = {"days": {"$ref": "#/$defs/Days", "default": 1}}  # as pydantic writes an enum
+PARAMETERS = {"properties": DAYS, "$defs": {"Days": {"enum": [1, 2]}}}
+TOOLS = [tool("weather", PARAMETERS), tool("time")]
 CALLS = [
     {"id": "call_a", "function": {"name": "weather", "arguments": '{"city": "Tromsø"}'}},
     {"id": "functions.time:7", "function": {"name": "time", "arguments": "{}"}},
