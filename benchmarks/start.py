@@ -1,19 +1,22 @@
 """What a server costs to start and to leave idle, process by process, on a small random model.
 
-python -m benchmarks.start [--idle-seconds 20] [-- FLAG ...]
+python -m benchmarks.start [--idle-seconds 20] [--yaml | -- FLAG ...]
 """
 
 import argparse
 import re
+import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import yaml
 
 from benchmarks.shapes import shape, write_shape
-from tests.support.server import Server
+from serve_app.ray_cluster import quiet_environment
+from tests.support.server import ROOT, Server, free_port
 
 SMALL = shape("Llama", 2, 64, 4, 2, 128, 512, 4096, 1e4)
 
@@ -34,11 +37,23 @@ def name_of(process):
     return re.sub(r"\..*|ServeReplica:.*:", "", name)
 
 
+def from_yaml(folder):
+    """`serve run` on configs/one-gpu.yaml, with the model in `folder` on the CPU."""
+    config = yaml.safe_load((ROOT / "configs/one-gpu.yaml").read_text())
+    config["http_options"]["port"] = port = free_port()
+    settings = {"model": str(folder), "load_format": "dummy", "device": "cpu"}
+    config["applications"][0]["args"] = settings
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("serve"), "run", folder / "serve.yaml"]
+    return Server(command=command, port=port, env=quiet_environment(folder))
+
+
 def main(args):
     with tempfile.TemporaryDirectory() as folder:
         write_shape(SMALL, Path(folder))
         began = time.monotonic()
-        with Server(folder, "--load-format", "dummy", *args.flags) as server:
+        flags = [folder, "--load-format", "dummy", *args.flags]
+        with from_yaml(Path(folder)) if args.yaml else Server(*flags) as server:
             server.complete(prompt="Hello", max_tokens=2).raise_for_status()
             first_answer = time.monotonic() - began
             server.until_ready(standby="--no-standby" not in args.flags)
@@ -56,5 +71,6 @@ def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--idle-seconds", type=float, default=20)
+    parser.add_argument("--yaml", action="store_true", help="start with `serve run` instead")
     parser.add_argument("flags", nargs="*", help="for `stillup serve`")
     main(parser.parse_args())
