@@ -39,7 +39,11 @@ class ChatTemplate:
             messages = self._with_calls_fitted(form.fit_history(messages))
         if tools and not trials.describes_tools and chat.tool_choice != "none":
             assert form.instructions
-            messages = self._with_instructions(messages, form.instructions(tools))
+            messages = _with_instructions(messages, form.instructions(tools))
+        if trials.loses_system:
+            messages = history.with_system_in_first_question(messages)
+        if trials.needs_user_first:
+            messages = history.with_user_first(messages)
         if trials.needs_alternating_roles:
             messages = history.with_one_message_a_turn(messages)
         if messages[-1]["role"] != "user" and trials.loses_system_unless_user_is_last:
@@ -111,13 +115,12 @@ class ChatTemplate:
                 raise unsupported(name, "This model's chat template has no place for it")
         return variables
 
-    def _with_instructions(self, messages: list[Json], instructions: str) -> list[Json]:
-        first, rest = messages[0], messages[1:]
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
-        if self._trials.renders_system:
-            return [{"role": "system", "content": instructions}, *messages]
-        return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+
+def _with_instructions(messages: list[Json], instructions: str) -> list[Json]:
+    first, *others = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *others]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
 def _nearest_effort(level: str, known: list[str]) -> str:

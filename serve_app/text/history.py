@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from serve_app.text.tool_calls.interface import CallFormat, Json
 
@@ -41,6 +41,23 @@ def with_one_system_message(messages: list[Json]) -> list[Json]:
     system = [message for message in messages if message["role"] == "system"]
     others = [message for message in messages if message["role"] != "system"]
     return [system[0] | {"content": "\n\n".join(each["content"] for each in system)}, *others]
+
+
+def with_user_first(messages: list[Json]) -> list[Json]:
+    """An empty question opens a chat that the user didn't, as when the assistant greets."""
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    turns = messages[len(system) :]
+    if turns and turns[0]["role"] == "user":
+        return messages
+    return [*system, {"role": "user", "content": ""}, *turns]
+
+
+def with_system_in_first_question(messages: list[Json]) -> list[Json]:
+    if all(message["role"] != "system" for message in messages):
+        return messages
+    system, question, *others = with_user_first(with_one_system_message(messages))
+    texts = filter(None, [system["content"], question["content"]])
+    return [question | {"content": "\n\n".join(texts)}, *others]
 
 
 def with_system_in_last_question(messages: list[Json]) -> list[Json]:

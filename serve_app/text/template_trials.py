@@ -47,6 +47,10 @@ class TemplateTrials:
         return _WORD in self._trial([_SYSTEM, _USER])
 
     @cached_property
+    def loses_system(self) -> bool:
+        return bool(self._trial([_USER])) and not self.renders_system
+
+    @cached_property
     def loses_later_system(self) -> bool:
         prompt = self._trial([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER])
         return self.renders_system and prompt.count(_WORD) < 2
@@ -59,6 +63,10 @@ class TemplateTrials:
     @cached_property
     def needs_alternating_roles(self) -> bool:
         return bool(self._trial([_USER])) and not self._trial([_USER, _USER])
+
+    @cached_property
+    def needs_user_first(self) -> bool:
+        return bool(self._trial([_USER])) and not self._trial([_REPLY, _USER])
 
     @cached_property
     def efforts(self) -> list[str]:

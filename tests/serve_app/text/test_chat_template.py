@@ -131,6 +131,34 @@ def test_messages_in_a_row_are_one_turn_only_if_roles_must_alternate(render):
     assert render(PLAIN, messages=messages) == "[user]0[user]1[assistant]2[assistant]3[user]4"
 
 
+GREETING = {"role": "assistant", "content": "Welcome"}
+SYSTEM = {"role": "system", "content": "Be kind."}
+
+
+def test_an_empty_question_comes_before_a_greeting_only_if_the_template_needs_one(render):
+    """Like Gemma 3's, the second template takes a system message before the turns."""
+    chat, shown = [GREETING, HELLO], "[assistant]Welcome[user]Hello"
+    turns = "messages if m.role != 'system'"
+    with_system = ALTERNATING.replace("messages", turns, 1)
+    assert render(ALTERNATING, messages=chat) == f"[user]{shown}"
+    assert render(with_system, messages=[SYSTEM, *chat]) == f"[system]Be kind.[user]{shown}"
+    assert render(PLAIN, messages=chat) == shown
+
+
+@pytest.mark.parametrize(
+    "template",
+    [ALTERNATING, PLAIN.replace("messages", "messages if m.role != 'system'")],
+    ids=["refuses", "drops"],
+)
+def test_a_template_without_system_messages_gets_them_in_the_first_question(render, template):
+    assert render(template, messages=[SYSTEM, HELLO]) == "[user]Be kind.\n\nHello"
+    later = {"role": "developer", "content": "Be brief."}
+    prompt = render(template, messages=[SYSTEM, GREETING, later, HELLO])
+    assert prompt == "[user]Be kind.\n\nBe brief.[assistant]Welcome[user]Hello"
+    prompt = render(template, messages=[GREETING, HELLO], tools=[WEATHER])
+    assert prompt.startswith("[user]# Tools") and prompt.endswith("[assistant]Welcome[user]Hello")
+
+
 def test_the_user_can_follow_a_result_though_the_template_wants_an_answer_first(render):
     """As in Mistral's, the turns with calls and results don't count."""
     turns = "messages | rejectattr('tool_calls') | rejectattr('role', 'eq', 'tool')"
