@@ -81,11 +81,13 @@ class AnswerPlanner:
         hidden = self._hidden(markers, form) if body.skip_special_tokens else []
         # A grammar leaves a thought free, so a call that began in one would not be held to it.
         ends_thought = form.ends_thought if calling and not grammar else None
+        # Agents tell calls apart by their ids, over the whole conversation.
+        used_ids = {call.id for message in body.messages for call in message.tool_calls}
 
         def new_reader() -> AnswerReader:
             return ThoughtFirstReader(
                 ThoughtReader(thought, thinking, ends_thought) if reads_thoughts else None,
-                call_reader(form, parameters, calling.several) if calling else None,
+                call_reader(form, parameters, calling.several, used_ids) if calling else None,
                 hidden,
             )
 

@@ -72,11 +72,14 @@ class _MarkerFilter:
 
 
 def call_reader(
-    form: CallFormat, parameters: Mapping[str, Any], several: bool = True
+    form: CallFormat,
+    parameters: Mapping[str, Any],
+    several: bool = True,
+    used_ids: Collection[str] = (),
 ) -> CallReader:
     """`parameters` has the schema of each function that may be called, by its name."""
     if form.tags:
         return TaggedCallReader(form, parameters, several)
     if form.string_quote:
         return GemmaCallReader(form, parameters, several)
-    return CallReader(form, parameters, several)
+    return CallReader(form, parameters, several, used_ids)

@@ -48,10 +48,10 @@ class _ObjectEnd:
 class CallDeltas:
     """OpenAI's deltas for one answer's calls. Without `several`, only the first is told of."""
 
-    def __init__(self, several: bool) -> None:
+    def __init__(self, several: bool, used_ids: Collection[str] = ()) -> None:
         self._several = several
         self._deltas: dict[int, dict[str, Any]] = {}
-        self._ids: set[str] = set()
+        self._ids = set(used_ids)
         self.count = 0
 
     def begin(self, name: str, arguments: str, call_id: str | None = None) -> None:
@@ -78,7 +78,14 @@ class CallDeltas:
 class CallReader:
     """Each state takes what it can of the held text, and returns whether another should go on."""
 
-    def __init__(self, form: CallFormat, names: Collection[str], several: bool = True) -> None:
+    def __init__(
+        self,
+        form: CallFormat,
+        names: Collection[str],
+        several: bool = True,
+        used_ids: Collection[str] = (),
+    ) -> None:
+        """A model that writes its calls' ids may repeat one of `used_ids`, and gets another."""
         self._form, self._names = form, names
         delimiters = "|".join(map(re.escape, form.delimiters))
         self._delimiter = regex.compile(delimiters)
@@ -87,7 +94,7 @@ class CallReader:
         self._held, self._final, self._cut = "", False, False
         self._end, self._wrapped = _ObjectEnd(), False
         self._content = ""
-        self._calls = CallDeltas(several)
+        self._calls = CallDeltas(several, used_ids)
 
     @property
     def calls(self) -> int:

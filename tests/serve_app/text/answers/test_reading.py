@@ -151,6 +151,19 @@ def test_kimis_ids_are_kept_unless_they_repeat(model_of):
     assert calls[0]["id"] == "functions.time:7" != calls[1]["id"]
 
 
+def test_kimi_gives_out_no_id_that_the_history_has_and_is_still_shown_its_own(model_of):
+    model, messages, ids = model_of("kimi-k2"), [{"role": "user", "content": "Hi"}], []
+    for _ in range(3):
+        reader = model.ask(messages=messages, tools=TOOLS).plan.new_reader()
+        [call] = reader.feed(KIMI % ("functions.time:0", "{}"), final=True).calls
+        messages.append({"role": "assistant", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "noon"})
+        ids.append(call["id"])
+    assert len(set(ids)) == 3
+    prompt = model.ask(messages=messages, tools=TOOLS).prompt
+    assert all(prompt.count(f"functions.time:{number}") == 2 for number in range(3))
+
+
 def test_harmony_goes_on_with_a_continued_message_and_calls_nothing_without_tools(model_of):
     model = model_of("gpt-oss")
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Set"}]
