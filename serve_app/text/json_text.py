@@ -9,6 +9,7 @@ _BOM = b"\xef\xbb\xbf"
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_HIGH = re.compile(rb"%b(?!%b)" % (_HIGH, _LOW))
 _LONE_LOW = re.compile(rb"%b(?<!%b%b)" % (_LOW, _HIGH, _LOW))
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')  # perhaps unfinished
 
 
 def parse_json(data: bytes | bytearray) -> Any:
@@ -35,3 +36,9 @@ def without_lone_surrogates(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def leaves_json_open(text: str) -> bool:
+    """Whether it ends within an object or a list. Prose may come before that."""
+    bare = _STRING.sub("", text)
+    return bare.count("{") > bare.count("}") or bare.count("[") > bare.count("]")

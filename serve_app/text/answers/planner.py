@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from contracts.errors import RequestError
 from contracts.requests import Grammar, ThoughtBudget
 from contracts.settings import Settings
 from serve_app.api.neutral.requests import ChatRequest, CompletionRequest
@@ -14,8 +15,9 @@ from serve_app.text.answers.thought_budgets import completion_budget, thought_bu
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.conversation import Tool
 from serve_app.text.grammars.call_grammars import AnswerGrammars, CallGrammars
-from serve_app.text.grammars.compiler import Calling, GrammarCompiler
+from serve_app.text.grammars.compiler import Calling, Compiled, GrammarCompiler
 from serve_app.text.grammars.harmony_grammars import HarmonyGrammars
+from serve_app.text.json_text import leaves_json_open
 from serve_app.text.model_text import Text
 from serve_app.text.reasoning import ThoughtReader
 from serve_app.text.tool_calls.formats.harmony import HARMONY, NEXT_MESSAGE
@@ -55,7 +57,7 @@ class AnswerPlanner:
             return await self._for_harmony(body, rendered)
         text, form = self._text, self.template.call_format(body)
         calling = self._calling(body, CallGrammars(form, text.codec.token_to_id))
-        compiled = await self._grammars.compile(body, calling)
+        compiled = await self._compile(body, calling)
         functions = calling.functions if calling else []
         parameters = compiled.parameters or {f.name: f.parameters or {} for f in functions}
         if compiled.parameters:
@@ -97,7 +99,7 @@ class AnswerPlanner:
         tokens, header = thought_tokens(body, self._text), open_header(rendered)
         grammars = HarmonyGrammars(self._text.codec.token_to_id, tokens)
         calling = self._calling(body, grammars)
-        compiled = await self._grammars.compile(body, calling)
+        compiled = await self._compile(body, calling)
         grammar = compiled.grammar
         if rendered.rstrip().endswith(NEXT_MESSAGE):
             if grammar and not compiled.parameters:
@@ -124,6 +126,19 @@ class AnswerPlanner:
             HARMONY.markers,
             lambda: HarmonyReader(names, several, reads_thoughts, header),
         )
+
+    async def _compile(self, body: ChatRequest, calling: Calling | None) -> Compiled:
+        compiled = await self._grammars.compile(body, calling)
+        if compiled.is_json and body.continue_final_message:
+            opener, closer = self._text.thought_format.markers
+            after_thought = body.messages[-1].content.rpartition(closer)[2].partition(opener)[0]
+            if leaves_json_open(after_thought):
+                message = (
+                    "The assistant's last message has unfinished JSON, and a JSON format would "
+                    "begin a new value after it. Leave out that message, or the format."
+                )
+                raise RequestError(message, param="messages")
+        return compiled
 
     def _hidden(self, markers: list[str], form: CallFormat) -> list[str]:
         """Those of the markers that must not reach the client if a reader passes them by."""

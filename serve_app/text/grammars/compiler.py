@@ -27,6 +27,7 @@ class Compiled:
     grammar: str | None = None
     unenforced: list[str] = field(default_factory=list)  # keywords of the request's schemas
     is_free_text: bool = False  # but for any calls in it
+    is_json: bool = False  # unless the answer is calls
     # If it holds calls to the functions that may be called: their schemas, as they are enforced.
     parameters: dict[str, dict[str, Any]] | None = None
 
@@ -118,7 +119,12 @@ class GrammarCompiler:
         is_free_text = calling is not None and not (calling.required or answer)
         compiled, enforced = self._compile_schemas(schemas, write)
         parameters = {name: enforced[field].value for name, field in fields.items()}
-        return replace(compiled, is_free_text=is_free_text, parameters=parameters or None)
+        return replace(
+            compiled,
+            is_free_text=is_free_text,
+            is_json=answer is not None,
+            parameters=parameters or None,
+        )
 
     def _compile_schemas(
         self, schemas: dict[str, Schema], write: Callable[[Mapping[str, Schema]], str]

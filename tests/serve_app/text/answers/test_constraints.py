@@ -108,6 +108,27 @@ def test_a_response_format_holds_after_a_thought(model):
         assert asked.allows(write("Hm.", "", [("book_now", {})])) == bool(tools)
 
 
+def continuing(start):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": start}]
+    return {"messages": messages, "continue_final_message": True}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
+@pytest.mark.parametrize("start", ["{", '{"days":', '{"a": "}\\"}', "Here:\n```json\n[{}, "])
+def test_a_schema_cannot_go_on_with_json_that_a_message_has_begun(model_of, name, start):
+    model = model_of(name)
+    for fields in ({"response_format": DAYS}, {"structured_outputs": {"json_object": True}}):
+        with pytest.raises(RequestError, match="unfinished JSON"):
+            model.ask(**fields, **continuing(start))
+    assert model.ask(guided_regex=r" \d\}", **continuing(start)).allows(" 3}")
+
+
+@pytest.mark.parametrize("start", ["", "As in [1]:\n```json\n", "<think>{</think>", "<think>{"])
+def test_a_schema_can_follow_any_other_start_of_a_message(model_of, start):
+    asked = model_of("qwen3").ask(response_format=DAYS, **continuing(start))
+    assert asked.allows(("</think>" if start.endswith("{") else "") + '{"days": 3}')
+
+
 @pytest.mark.parametrize("name", ["qwen3.5", "glm-4.7", "gemma-4"])
 def test_what_cannot_be_enforced_or_written_is_named(model_of, name):
     model, unique = model_of(name), object_of(a={"type": "array", "uniqueItems": True})
