@@ -32,6 +32,7 @@ class Grammar:
     text: str  # in llguidance's form
     # A thought before the answer is not held to the grammar.
     thought: Literal["none", "allowed", "open"] = "none"
+    call_opener: int | None = None  # this token ends a thought too, and is the grammar's first
 
 
 class ThoughtBudget(NamedTuple):
@@ -41,6 +42,7 @@ class ThoughtBudget(NamedTuple):
     opener: int
     closer: int
     already_open: bool  # by the prompt
+    call_opener: int | None = None  # this token ends the thought too
 
 
 class Penalties(NamedTuple):

@@ -55,7 +55,7 @@ class _ThoughtCounter:
     def take(self, token: int) -> None:
         self._tokens += 1
         if self.state == "open":
-            if token == self.budget.closer:
+            if token in (self.budget.closer, self.budget.call_opener):
                 self.state = "over"
         elif self.state == "not begun":
             if token == self.budget.opener:

@@ -20,13 +20,14 @@ class GrammarFollower:
     def __init__(self, matcher: LLMatcher, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self.matcher, self.thought = matcher, grammar.thought
         self.opener, self._closer = vocabulary.thought_tokens or (-1, -1)
+        self._call_opener = grammar.call_opener
 
     @property
     def has_failed(self) -> bool:
         return self.matcher.is_error()
 
     def take(self, token: int) -> None:
-        if self.thought == "open":
+        if self.thought == "open" and token != self._call_opener:
             self.thought = "none" if token == self._closer else "open"
         elif self.thought == "allowed" and token == self.opener:
             self.thought = "open"

@@ -72,6 +72,16 @@ def test_a_thought_is_closed_at_its_budget(engine, budget, already_open):
     assert tokens.count(models.END_THINK) == 1
 
 
+def test_a_call_ends_a_thought_for_its_grammar_and_its_budget(engine):
+    """The letter c stands for the call's opener."""
+    sampling = Sampling(
+        bias=((C, 100.0),),
+        grammar=Grammar(LLMatcher.grammar_from_regex("c(ab){9}"), "open", call_opener=C),
+        thought_budget=ThoughtBudget(3, *THOUGHT, already_open=True, call_opener=C),
+    )
+    assert answer(engine, sampling, 7) == [C, *[A, B] * 3]
+
+
 def test_a_request_with_no_token_left_ends_alone(engine, tiny):
     engine.submit(0, PROMPT, 5, Sampling(allowed_tokens=(A,), bad_words=((A, A),)))
     engine.submit(1, PROMPT, 5)

@@ -66,14 +66,23 @@ class AnswerPlanner:
         thought, reads_thoughts = text.thought_format, self._reads_thoughts
         continued = body.messages[-1].content if body.continue_final_message else ""
         thinking = thought.is_left_open(rendered, continued)
+        # Some models begin a call without closing their thought. A regex has no place for one.
+        has_calls = compiled.parameters if compiled.grammar else calling
+        ends_thought = form.ends_thought if has_calls else None
+        call_opener = text.codec.token_to_id(form.openers[0]) if ends_thought else None
         budget, grammar = thought_budget(body, text, thinking), None
+        if budget:
+            budget = budget._replace(call_opener=call_opener)
         if compiled.grammar:
-            grammar = Grammar(compiled.grammar)
+            grammar = Grammar(compiled.grammar, call_opener=call_opener)
             may_think = text.vocabulary.thought_tokens is not None
             may_think &= reads_thoughts or compiled.is_free_text
             # A template that has closed the thought has told the model not to think.
             if may_think and not rendered.rstrip().endswith(thought.closer):
                 grammar = replace(grammar, thought="open" if thinking else "allowed")
+                if call_opener is None:
+                    # Workers see only tokens, so they couldn't hold such a call to the grammar.
+                    ends_thought = None
             else:
                 # The grammar holds from the first token, and no token of it closes a thought.
                 thinking &= compiled.is_free_text
@@ -81,8 +90,6 @@ class AnswerPlanner:
 
         markers = [*(thought.markers if reads_thoughts else ()), *(form.markers if calling else ())]
         hidden = self._hidden(markers, form) if body.skip_special_tokens else []
-        # A grammar leaves a thought free, so a call that began in one would not be held to it.
-        ends_thought = form.ends_thought if calling and not grammar else None
         # Agents tell calls apart by their ids, over the whole conversation.
         used_ids = {call.id for message in body.messages for call in message.tool_calls}
 

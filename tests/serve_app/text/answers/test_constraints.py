@@ -1,6 +1,7 @@
 """Grammars and thinking budgets, in each family's own format."""
 
 import random
+import re
 from typing import Literal
 
 import jsonschema
@@ -61,6 +62,22 @@ def test_a_call_in_the_models_own_format_is_allowed_only_if_it_fits(model, choic
     for wrong in (TRIP | {"to": "west"}, TRIP | {"days": 10}, without_days):
         assert not asked.allows(write("Hm.", "", [("book", wrong)]))
     assert not asked.allows(write("Hm.", "", [("cook", {})]))
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-4", "kimi-k2"])
+def test_a_call_in_a_thought_ends_it_and_must_fit(model_of, name, choice):
+    model = model_of(name)
+    asked = model.ask(tools=TOOLS, tool_choice=choice, thinking_token_budget=9)
+
+    def unclosed(arguments):
+        answer = model.family.write("Hm.", "", [("book", arguments)])
+        return re.sub(re.escape(model.text.thought_format.closer) + r"\s*", "", answer)
+
+    assert asked.allows(unclosed(TRIP))
+    assert asked.read_parsed([unclosed(TRIP)]) == ("Hm.", "", [("book", TRIP)])
+    assert not asked.allows(unclosed(TRIP | {"days": 10}))
+    assert asked.plan.budget.call_opener in model.text.encode(unclosed(TRIP), False)
 
 
 def test_a_named_function_is_called_once(model):
@@ -151,7 +168,7 @@ def test_what_cannot_be_enforced_or_written_is_named(model_of, name):
 def test_a_budget_counts_between_the_familys_own_markers(model_of, name, markers):
     model = model_of(name)
     opener, closer = map(model.text.codec.token_to_id, markers.split())
-    assert model.ask(thinking_token_budget=5).plan.budget == (5, opener, closer, False)
+    assert model.ask(thinking_token_budget=5).plan.budget == (5, opener, closer, False, None)
 
 
 def test_gemma_does_not_think_once_its_template_has_closed_the_thought(model_of):
