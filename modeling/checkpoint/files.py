@@ -66,7 +66,8 @@ def tokenizer_folder(settings: Settings) -> Path:
 
 
 def adapter_folder(source: str, settings: Settings, files: list[str]) -> Path:
-    return _fetch(source, None, settings, files)
+    """At its latest commit, since loading an adapter again is how a new version is served."""
+    return _fetch(source, None, settings, files, latest=True)
 
 
 def weight_map(folder: Path) -> dict[str, Path]:
@@ -271,6 +272,7 @@ def _fetch(
     settings: Settings,
     patterns: list[str],
     suffices: Callable[[Path], bool] = lambda snapshot: True,
+    latest: bool = False,
 ) -> Path:
     """`suffices` says whether a cached snapshot will do when the hub doesn't answer."""
     if _is_folder(name):
@@ -279,7 +281,7 @@ def _fetch(
     from modeling.checkpoint.hub import summary_of
 
     try:
-        return _repository(name, settings).fetch(revision or "main", patterns, suffices)
+        return _repository(name, settings).fetch(revision or "main", patterns, suffices, latest)
     except Exception as error:  # the hub's errors and its HTTP library's share no base class
         raise StartupError(
             f"{name} is not a folder on {socket.gethostname()}, and the hub didn't provide it: "

@@ -30,12 +30,16 @@ class Repository:
         """Where the cache keeps that commit's files. The folder is named after the commit."""
         return self._folder / "snapshots" / commit
 
-    def fetch(self, revision: str, patterns: list[str], suffices: Callable[[Path], bool]) -> Path:
+    def fetch(
+        self, revision: str, patterns: list[str], suffices: Callable[[Path], bool], latest: bool
+    ) -> Path:
         """Download the files that match and are missing. Returns their snapshot.
 
         If the hub doesn't answer, `suffices` says whether the cached snapshot will do.
+        `latest` takes the branch as it is now, and not as this process first found it.
         """
-        commit, files, failure = _resolve(self, revision)
+        resolve = _resolve.__wrapped__ if latest else _resolve
+        commit, files, failure = resolve(self, revision)
         snapshot = self.snapshot(commit)
         if failure and not suffices(snapshot):
             _resolve.cache_clear()  # so that another attempt asks the hub again

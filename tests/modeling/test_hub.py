@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from contracts.errors import StartupError
 from contracts.settings import parse_settings
+from modeling.adapters.peft_folder import read_adapter
 from modeling.checkpoint import hub as hub_module
 from modeling.checkpoint.files import (
     model_folder,
@@ -18,6 +19,7 @@ from modeling.checkpoint.files import (
     tokenizer_folder,
     weights_folder,
 )
+from tests.support.adapters import write_adapter
 from tests.support.hub import NAME, Hub
 from tests.support.local_engine import LocalEngine
 from tests.support.logs import logged
@@ -69,6 +71,18 @@ def test_a_branch_that_moves_changes_nothing_for_a_running_engine(hub, tiny, tmp
     assert store.load_weights() == checksum
     assert read_model_spec(settings()).commit == second
     assert LocalEngine(NAME).store.load_weights() != checksum
+
+
+def test_each_load_of_an_adapter_reads_its_branch_as_it_is_now(hub, tiny, tmp_path):
+    commit = model_folder(settings()).name
+    for seed in range(2):
+        folder = write_adapter(tiny, tmp_path / f"adapter-{seed}", seed)
+        hub.publish(folder)
+        published, _ = read_adapter(str(folder), settings())
+        assert read_adapter(NAME, settings())[0] == published
+    hub.failure = 503
+    assert read_adapter(NAME, settings())[0] == published
+    assert model_folder(settings()).name == commit
 
 
 @pytest.mark.parametrize("failure", [401, 429, 503, "hang", "proxy"])
