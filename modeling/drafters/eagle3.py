@@ -100,7 +100,8 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
         target_vocab=target.vocab_size,
     )
     [layer] = model.layers
-    mixer = _WideAttention(**vars(layer.mixer) | {"hidden_size": 2 * config.hidden_size})
+    changes = {"hidden_size": 2 * config.hidden_size, "window": _window(source, config)}
+    mixer = _WideAttention(**vars(layer.mixer) | changes)
     norms = {"post_attention_layernorm": layer.norms["post_attention_layernorm"]}
     model = replace(
         model,
@@ -143,6 +144,19 @@ def _layer_config(source: Settings, stored: dict[str, Any]) -> llama.Config:
         return LlamaConfig(**layer | {"architectures": ["Eagle3"], "num_hidden_layers": 1})
     except Exception as error:  # transformers' validators share no base class
         raise StartupError(f"The config.json of {source.model} is not valid: {error}") from None
+
+
+def _window(source: Settings, config: llama.Config) -> int:
+    """A Llama has none, but speculators trains with one if `layer_types` asks for it."""
+    if getattr(config, "layer_types", None) != ["sliding_attention"]:
+        return 0
+    window = getattr(config, "sliding_window", None)
+    if not isinstance(window, int) or window < 1:
+        raise StartupError(
+            f"In the config.json of {source.model}, sliding_attention needs a sliding_window "
+            f"of 1 or more, not {window}."
+        )
+    return window
 
 
 def _plain_name(stored: str) -> str:

@@ -37,6 +37,7 @@ def write_eagle3(folder, target, speculators=False, **options):
     layer |= {"num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 16}
     layer = {key: value for key, value in layer.items() if key != "layer_types"}
     layer |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    layer |= {key: options.pop(key) for key in ("sliding_window", "layer_types") if key in options}
     size, inner = layer["hidden_size"], layer["intermediate_size"]
     generator = torch.Generator().manual_seed(1)
     shapes = {"self_attn.q_proj": (64, 2 * size), "self_attn.o_proj": (size, 64)}
@@ -81,6 +82,8 @@ def eagle3_logits(folder, target, tokens, drafts):
     llama = transformers.models.llama.modeling_llama
     layer_config = transformers.LlamaConfig(**config.get("transformer_layer_config", config))
     layer_config._attn_implementation = "eager"
+    slides = getattr(layer_config, "layer_types", None) == ["sliding_attention"]
+    window = layer_config.sliding_window if slides else None
     attention, mlp = llama.LlamaAttention(layer_config, 0), llama.LlamaMLP(layer_config)
     for name, parameter in [*attention.named_parameters("self_attn"), *mlp.named_parameters("mlp")]:
         parameter.data = w[name]
@@ -102,7 +105,7 @@ def eagle3_logits(folder, target, tokens, drafts):
         inputs = torch.cat([norm(embeddings, "input_layernorm"), normed], 1)[None]
         rotations = llama.LlamaRotaryEmbedding(layer_config)(inputs, _positions(inputs))
         x = normed if config.get("norm_before_residual") else features
-        x = x + attention(inputs, rotations, _causal_mask(inputs))[0][0]
+        x = x + attention(inputs, rotations, _causal_mask(inputs, window))[0][0]
         x = (x + mlp(norm(x, "post_attention_layernorm")))[-1:]
         row = torch.full((models.VOCAB,), -torch.inf)
         row[torch.arange(DRAFT_VOCAB) + w["d2t"]] = linear(norm(x, "norm"), w["lm_head.weight"])[0]
@@ -115,8 +118,9 @@ def _positions(x):
     return torch.arange(x.shape[1])[None]
 
 
-def _causal_mask(x):
-    return torch.full((x.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+def _causal_mask(x, window=None):
+    hidden = torch.full((x.shape[1],) * 2, -torch.inf)
+    return (hidden.triu(1) + hidden.tril(-(window or len(hidden))))[None, None]
 
 
 def add_mtp(target):

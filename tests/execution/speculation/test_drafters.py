@@ -75,8 +75,10 @@ def llama(tmp_path_factory):
         {},
         {"speculators": True, "norm_before_residual": True, "norm_before_fc": True},
         {"fc_norm": True, "norm_output": True},
+        {"speculators": True, "sliding_window": 8, "layer_types": ["sliding_attention"]},
+        {"speculators": True, "sliding_window": 8, "layer_types": ["full_attention"]},
     ],
-    ids=["original", "speculators", "3.1"],
+    ids=["original", "speculators", "3.1", "window", "unused window"],
 )
 def test_eagle3(llama, tmp_path, options):
     folder = drafters.write_eagle3(tmp_path / "eagle", llama, **options)
@@ -231,6 +233,7 @@ def test_a_bad_config_is_refused(llama, config, message):
         ({"eagle_config": {"draft_vocab_size": -1}}, "draft_vocab_size"),
         ({"eagle_config": [1]}, "eagle_config"),
         ({"transformer_layer_config": "llama"}, "transformer_layer_config"),
+        ({"layer_types": ["sliding_attention"]}, "needs a sliding_window"),
     ],
 )
 def test_another_models_eagle3_is_refused_by_its_config(llama, tmp_path, changes, message):
