@@ -95,9 +95,11 @@ def main():
     chips.chip = lambda device: gpu.chip
     # The product's modules import `chip` by name, so they come after it is replaced.
     from gpu_ops.cuda.hopper import product as hopper_product
+    from gpu_ops.cuda.hopper import tiles as hopper_tiles
     from tests.gpu_ops.kernel_calls import ALL_CALLS, CALLS
 
-    hopper_product.layout_for = lambda x, linear: None  # It isn't Triton's.
+    # These two kernels aren't Triton's.
+    hopper_product.layout_for = hopper_tiles.form_for = lambda *arguments: None
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=CHIPS)
