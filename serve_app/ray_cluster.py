@@ -6,6 +6,7 @@ import secrets
 import site
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from contracts.errors import StartupError
@@ -113,7 +114,10 @@ def _start_private(actors: int) -> None:
     if len(os.sched_getaffinity(0)) >= processes:
         modules.append("ray.serve")  # side by side, where Serve's actors would do it in turn
     import ray
+    from ray._private import services
 
+    # A SIGTERM to this process's group, as `timeout` sends, would end Ray before the open streams.
+    services.ConsolePopen = partial(services.ConsolePopen, process_group=0)  # type: ignore
     ray.init(
         "local",
         num_cpus=processes,

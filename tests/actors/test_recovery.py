@@ -309,7 +309,7 @@ def test_nothing_is_left_over_from_all_these_faults(drill):
 def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
     flags = [*FLAGS, "--no-standby", "--recovery-timeout", 15, "--num-scheduler-steps", 4]
     flags += ["--api-server-count", 1]  # Several would each see the timeout at another moment.
-    with Server(tiny, *flags) as server:
+    with Server(tiny, *flags, process_group=0) as server:
         streams = start(server)
         streams[0].reach(20)
         server.signal("worker", "SIGKILL")
@@ -334,7 +334,7 @@ def test_without_a_standby_and_past_the_recovery_timeout(tiny, shared):
         slowly = server.order("always", "dawdle")
         streams = start(server)
         server.until(lambda status: status["requests"]["running"] == len(streams))
-        server.process.terminate()
+        os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` does
         server.until(lambda status: status["state"] == "draining")
         assert server.complete(prompt=[5]).status_code == 503
         slowly.unlink()

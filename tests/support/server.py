@@ -172,7 +172,7 @@ class Streaming(threading.Thread):
 
 
 class Server(Api):
-    def __init__(self, *flags, command=None, port=None, env=None, cwd=ROOT):
+    def __init__(self, *flags, command=None, port=None, env=None, cwd=ROOT, process_group=None):
         self._scratch = tempfile.TemporaryDirectory()
         super().__init__(port or free_port(), self._scratch.name)
         self._log = Path(self._scratch.name, "log")
@@ -189,6 +189,7 @@ class Server(Api):
                 stderr=log,
                 env=os.environ | own | (env or {}),
                 cwd=cwd,
+                process_group=process_group,
             )
 
     @property
