@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from numbers import Integral
@@ -19,7 +19,7 @@ from serve_app.api.python.outputs import RequestOutput
 from serve_app.offline.client import OfflineEngine
 from stillup.images import image_urls, with_image_urls
 from stillup.lora_request import LoRARequest
-from stillup.plain_values import plain
+from stillup.plain_values import plain, plain_settings
 from stillup.sampling_params import SamplingParams
 
 # Text, token ids, or a dictionary with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`
@@ -37,7 +37,7 @@ class LLM:
         self, model: str | os.PathLike[str], *, ray_address: str | None = None, **settings: Any
     ) -> None:
         """`settings` are the flags of `stillup serve`. It returns once the model has loaded."""
-        parsed = parse_settings({"model": os.fspath(model)} | settings)
+        parsed = parse_settings(plain_settings({"model": model} | settings))
         # It has no port, so nobody else could load one.
         parsed = parsed.model_copy(update={"allow_runtime_lora_updating": parsed.enable_lora})
         self._adapter_names: dict[LoRARequest, str] = {}  # under which the engine has them
@@ -90,6 +90,8 @@ class LLM:
         chats: Sequence[Any] = [messages] if is_one else messages
 
         def fields_of(chat: Messages) -> Json:
+            if not isinstance(chat, Iterable):
+                raise RequestError("A conversation must be a list of messages.", param="messages")
             return options | {"messages": list(map(with_image_urls, chat))}
 
         return self._run(
@@ -183,7 +185,8 @@ def _as_several(prompts: Any) -> list[Any]:
 def _prompt_fields(prompt: Prompt) -> Json:
     given: Json = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
     fields = {"prompt": given.pop("prompt", None), "cache_salt": given.pop("cache_salt", None)}
-    fields["prompt"] = given.pop("prompt_token_ids", fields["prompt"])
+    if (token_ids := given.pop("prompt_token_ids", None)) is not None:
+        fields["prompt"] = token_ids
     if media := given.pop("multi_modal_data", None):
         fields["image_urls"] = image_urls(media)
     if unknown := next((name for name, value in given.items() if value is not None), None):

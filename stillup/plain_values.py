@@ -4,6 +4,7 @@ An object of the script's own class can't be unpickled in the engine's process, 
 PyTorch's numbers are not Python's.
 """
 
+import os
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -27,3 +28,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, str):
         return str(value)
     raise RequestError(f"Give text, numbers, lists or dictionaries in place of {value!r:.200}.")
+
+
+def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Paths and torch's types as the text that a flag would have."""
+    written = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in settings.items()
+    }
+    if written.get("dtype") is not None:
+        written["dtype"] = str(written["dtype"]).removeprefix("torch.")
+    return written

@@ -16,6 +16,7 @@ from serve_app.deployment_names import INGRESS
 from serve_app.embeddings.selection import is_known_encoder
 from serve_app.front_door import tls
 from serve_app.front_door.shared_socket import BACKLOG, share
+from serve_app.hidden_packages import refuse_hidden_packages
 from serve_app.launch import (
     actor_count,
     check_and_download,
@@ -43,6 +44,7 @@ def serve_until_stopped(
     if ray_address:
         http_options |= tls.serve_options(models[0])
     else:
+        refuse_hidden_packages(["."])
         tls.check_files(models[0])
         _listen(host, port).close()
         check_and_download(models)

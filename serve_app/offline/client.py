@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 from contracts.errors import RequestError, StartupError
 from contracts.settings import Settings
+from serve_app.hidden_packages import refuse_hidden_packages
 from serve_app.offline.messages import Call, Cancellation, Result
 
 Key = TypeVar("Key")
@@ -33,6 +34,7 @@ _GONE = "The engine has been shut down, or its process was killed."
 class OfflineEngine:
     def __init__(self, models: list[Settings], ray_address: str | None) -> None:
         """Returns once the models have loaded."""
+        refuse_hidden_packages([".", *sys.path[:1]])
         ours, theirs = socket.socketpair()
         with theirs:
             host = _start_host(theirs)
@@ -45,6 +47,7 @@ class OfflineEngine:
         self._seed = next((model.seed for model in models if model.seed is not None), None)
         self._numbers = itertools.count()
         self._sender = ThreadPoolExecutor(1)  # so that Ctrl-C can't leave half a message sent
+        self._sending = threading.Lock()
         self._waiting: dict[int, queue.SimpleQueue[Result]] = {}  # by the number of a call
         try:
             self._connection.send((models, ray_address))
@@ -107,9 +110,16 @@ class OfflineEngine:
 
     def _send(self, message: Call | Cancellation) -> None:
         try:
-            self._sender.submit(self._connection.send, message).result()
+            if threading.current_thread() is threading.main_thread():
+                self._sender.submit(self._send_whole, message).result()
+            else:  # It gets no Ctrl-C, and may outlast the main thread, whose end stops executors.
+                self._send_whole(message)
         except OSError:
             raise RequestError(_GONE, 503) from None
+
+    def _send_whole(self, message: Call | Cancellation) -> None:
+        with self._sending:
+            self._connection.send(message)
 
 
 def _calls_at_once(model: Settings) -> int:

@@ -134,6 +134,32 @@ def test_a_forked_process_is_told_that_the_engine_is_its_parents(llm, monkeypatc
         llm.generate("One")
 
 
+def test_settings_may_be_paths_and_torchs_types(tiny, engine):
+    with LLM(tiny, tokenizer=tiny, dtype=torch.float32) as llm:
+        [output] = llm.generate({"prompt": "One", "prompt_token_ids": None})
+        good, bad = llm.chat([HELLO, None], return_exceptions=True)
+    assert output.prompt == "One" and good.outputs and bad.param == "messages"
+
+
+def test_a_thread_can_generate_after_the_main_one_has_ended(llm):
+    llm._engine._sender.shutdown()  # as Python does to every executor then
+    outputs = []
+    thread = threading.Thread(target=lambda: outputs.extend(llm.generate("One")))
+    thread.start()
+    thread.join()
+    assert [output.prompt for output in outputs] == ["One"]
+
+
+@pytest.mark.parametrize("file", ["attention.py", "modeling/__init__.py"])
+def test_a_file_that_hides_a_package_is_named(tiny, engine, tmp_path, monkeypatch, file):
+    (tmp_path / "kv").mkdir()  # A plain folder hides nothing.
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StartupError, match=f"{file} hides"):
+        LLM(tiny)
+
+
 def test_a_misspelled_setting_is_refused(tiny):
     with pytest.raises(StartupError, match="Did you mean max_model_len"):
         LLM(tiny, max_model_length=5)
