@@ -52,7 +52,8 @@ class Part(Fields):
     type: str
     text: str = ""
     tool_name: str = ""  # of a tool_reference
-    source: Any = None  # of an image or a document
+    source: Any = None  # of an image, a document or a search_result
+    content: Any = None  # of a search_result
 
 
 def _source_url(source: Any) -> str | None:
@@ -141,7 +142,7 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Count | None = None
 
 
@@ -216,6 +217,7 @@ def _left_out(body: MessagesBody) -> list[str]:
         "context_management": body.context_management or clears,
         "hosted_tools": any(tool.type != "custom" for tool in body.tools),
         "task_budget": body.output_config.task_budget,
+        "thinking_between_tools": body.thinking and body.thinking.type == "between_tools",
         "turn_effort": any(turn.output_config for turn in body.messages),
     }
     return [name for name, is_asked in asked.items() if is_asked]
@@ -258,6 +260,8 @@ def _result_parts(result: ToolResultBlock, history: History) -> list[Json]:
             parts.append(text_part(part.text or part.tool_name))
         elif part.type == "image" and (url := _source_url(part.source)):
             parts.append(image_part(url))
+        elif text := _text_inside(part):
+            parts.append(text_part(text))
         else:
             parts.append(history.in_place_of_media())
     if result.is_error or result.status == "failed":
@@ -265,6 +269,16 @@ def _result_parts(result: ToolResultBlock, history: History) -> list[Json]:
         first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
         parts.insert(0, text_part(f"Error: {first}"))
     return parts
+
+
+def _text_inside(part: Part) -> str | None:
+    match part.type, part.source, part.content:
+        case "document", {"type": "text", "data": str(text)}, _:
+            return text
+        case "search_result", str(source), list(blocks):
+            texts = [block.get("text") for block in blocks if isinstance(block, dict)]
+            return "\n".join([source, *(text for text in texts if isinstance(text, str))])
+    return None
 
 
 def _function(tool: Tool) -> Json:

@@ -20,4 +20,7 @@ def error_object(error: RequestError) -> Json:
         # Claude Code knows by these words that it must shorten the conversation, and by how much.
         message = f"prompt is too long: {error.tokens} tokens > {error.most_tokens} maximum"
     kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    described: Json = {"type": kind, "message": message}
+    if error.param == "thread":  # By this code, the SDK's tool runner goes on without one.
+        described["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": described}

@@ -13,6 +13,7 @@ from serve_app.api.neutral.service import Prepared
 from serve_app.api.reply import Reply
 from serve_app.api.sse import named_events
 from serve_app.text.conversation import CalledFunction
+from serve_app.text.json_text import parse_json
 
 # Clients drop a thought that has no signature. Nothing checks it when it comes back.
 _SIGNATURE = "unsigned"
@@ -43,7 +44,8 @@ class MessagesReply(Reply):
     async def _whole(self, deltas: list[Delta]) -> Json:
         [answer] = joined(deltas)
         self._blocks.feed(answer)
-        content = [_whole_block(block) for block in self._blocks.all]
+        cut = self._blocks.all[-1:] if answer.finish_reason == "length" else []
+        content = [_whole_block(block, is_cut=block in cut) for block in self._blocks.all]
         return self._message | {"content": content, "usage": self._usage()} | self._ending(answer)
 
     async def _chunks(self, deltas: list[Delta], last: bool) -> list[Json]:
@@ -68,9 +70,12 @@ class MessagesReply(Reply):
         reason = _STOP_REASONS[delta.finish_reason or "stop"]
         if reason == "max_tokens" and self._generation.ran_out_of_context:
             reason = "model_context_window_exceeded"
-        if reason == "end_turn" and delta.stop_string is not None:
+        if delta.stop_string is not None and (reason == "end_turn" or self._ends_in_mid_call()):
             return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop_string}
         return {"stop_reason": reason, "stop_sequence": None}
+
+    def _ends_in_mid_call(self) -> bool:
+        return any(b.kind == "call" and not _is_json(b.text) for b in self._blocks.all[-1:])
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
@@ -105,16 +110,26 @@ def _empty_block(block: Block) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
 
 
-def _whole_block(block: Block) -> Json:
+def _whole_block(block: Block, is_cut: bool) -> Json:
     if block.kind == "reasoning":
         return _empty_block(block) | {"thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "content":
         return _empty_block(block) | {"text": block.text}
-    return _empty_block(block) | {"input": _input_of(block)}
+    return _empty_block(block) | {"input": _input_of(block, is_cut)}
 
 
-def _input_of(call: Block) -> orjson.Fragment | Json:
+def _is_json(arguments: str) -> bool:
+    try:
+        parse_json(arguments.encode().strip() or b"{}")
+    except ValueError:
+        return False
+    return True
+
+
+def _input_of(call: Block, is_cut: bool) -> orjson.Fragment | Json:
     """It has to be an object, even if `max_tokens` cut its text, or the model wrote it badly."""
+    if not (is_cut or _is_json(call.text)):
+        return {"arguments": call.text}  # The client would run a call with only the readable part.
     called = CalledFunction.model_validate({"name": call.name, "arguments": call.text})
     try:
         return orjson.Fragment(orjson.dumps(called.arguments))

@@ -16,7 +16,7 @@ from pydantic import BeforeValidator
 
 from contracts.errors import RequestError
 from serve_app.api.fields import Json, checked
-from serve_app.api.neutral.requests import ChatRequest, GenerationRequest
+from serve_app.api.neutral.requests import ChatRequest, Count, GenerationRequest
 from serve_app.api.unsupported import unsupported
 from serve_app.images.marks import MARK
 from serve_app.text.conversation import MAX_PARTS, Conversation
@@ -35,6 +35,7 @@ _MEDIA_NOTE = "[An image or a file is left out here, because this model can't re
 
 
 class AgentRequest(ChatRequest):
+    max_tokens: Count | None = None  # With 0, a client fills the prefix cache.
     left_out: list[str] = []
 
 

@@ -94,12 +94,13 @@ class ResponsesBody(Fields):
     background: bool = False
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: Any = None
+    prompt_cache_options: dict[str, Any] = {}
 
 
 class Earlier(NamedTuple):
     """What the store keeps of a response that a later one may follow, as JSON."""
 
-    history: bytes  # the chat up to its answer, without its instructions
+    history: bytes  # the chat up to its answer, without its instructions, and its items of tools
     response: bytes
 
 
@@ -131,13 +132,19 @@ def parsed(fields: Any) -> tuple[ResponsesBody, Json]:
 
 def translated(body: ResponsesBody, fields: Json, earlier: Earlier | None) -> Translated:
     """It takes as long as the conversation is, so call it from a thread."""
-    history = History(orjson.loads(earlier.history) if earlier else [])
+    messages, tool_items = orjson.loads(earlier.history if earlier else b"[[], []]")
+    history = History(messages)
     if earlier:
         add_items(history, checked(_Output, orjson.loads(earlier.response)).output)
     add_items(history, body.input)
     if not history.messages:
         raise RequestError("input is missing or empty.", param="input")
-    added = [tool for item in body.input if isinstance(item, ToolsItem) for tool in item.tools]
+    for item in body.input:
+        if isinstance(item, ToolsItem):
+            tool_items.append(item.model_dump(by_alias=True, exclude_unset=True))
+    # A client may send the same item on every turn.
+    tool_items = list({orjson.dumps(item): item for item in tool_items}.values())
+    added = [tool for item in tool_items for tool in checked(ToolsItem, item).tools]
     functions = Functions(body.tools + added)
     left_out = history.left_out | functions.left_out
     if body.context_management or body.truncation == "auto":
@@ -146,6 +153,8 @@ def translated(body: ResponsesBody, fields: Json, earlier: Earlier | None) -> Tr
         left_out.add("reasoning_context")
     if body.reasoning.mode != "standard":
         left_out.add("reasoning_mode")
+    if body.prompt_cache_options.get("prewarm"):
+        left_out.add("prewarm")
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     form = body.text.format
     neutral = {
@@ -167,7 +176,7 @@ def translated(body: ResponsesBody, fields: Json, earlier: Earlier | None) -> Tr
     response |= {"background": body.background, "store": body.store}
     # An event will hold it two levels down.
     refuse_deep_nesting([[response]])
-    kept = orjson.dumps(history.messages) if body.store else b""
+    kept = orjson.dumps([history.messages, tool_items]) if body.store else b""
     return Translated(request, response, functions.callees, kept)
 
 

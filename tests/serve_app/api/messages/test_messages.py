@@ -89,6 +89,54 @@ def test_a_cut_call_has_an_object_for_its_input(scripted):
     assert (message.content[0].input, message.stop_reason) == ({"city": "Os"}, "max_tokens")
 
 
+def test_a_bad_call_does_not_pass_for_one_with_less_input(scripted):
+    arguments = '{"city": "Os"lo"}'
+    scripted.will_say(f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>')
+    message = scripted.anthropic.messages.create(**ASKED, tools=[WEATHER])
+    assert list(message.content[0].input) == ["arguments"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "reason", "given"),
+    [
+        ("lo", "stop_sequence", {"arguments": '{"city": "Os'}),
+        ("</tool_call>", "tool_use", {"city": "Oslo"}),
+    ],
+)
+def test_a_stop_sequence_inside_a_call_is_reported(scripted, stop, reason, given):
+    scripted.will_say(call("weather", city="Oslo"))
+    message = scripted.anthropic.messages.create(**ASKED, tools=[WEATHER], stop_sequences=[stop])
+    assert (message.stop_reason, message.content[0].input) == (reason, given)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdks_tool_runner_finishes_a_loop(scripted, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks it up."""
+        return f"Rain in {city}"
+
+    scripted.will_say(call("weather", city="Oslo"))
+    scripted.will_say("It rains.")
+    runner = scripted.anthropic.beta.messages.tool_runner(**ASKED, tools=[weather], stream=stream)
+    assert runner.until_done().content[0].text == "It rains."
+    assert "Rain in Oslo" in scripted.prompt
+
+
+def test_no_tokens_may_be_asked_for_to_fill_the_cache(scripted):
+    message = both_ways(scripted, "Yes.", max_tokens=0)
+    assert (message.content, message.stop_reason) == ([], "max_tokens")
+    assert "Hello" in scripted.prompt
+
+
+def test_text_documents_and_search_results_reach_the_model():
+    document = {"type": "document", "source": {"type": "text", "data": "A page"}}
+    found = {"type": "search_result", "source": "wiki", "content": [text("A hit")]}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [document, found]}
+    request = neutral_request(ASKED | {"messages": [{"role": "user", "content": [result]}]})
+    assert (request.messages[0].content, request.left_out) == ("A page\nwiki\nA hit", [])
+
+
 def test_a_history_renders_as_the_same_chat_completion_does(scripted):
     use = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": [text("No"), text("data")]}
@@ -170,6 +218,7 @@ REMINDER = {"role": "system", "content": "Hurry"}
         ({"output_config": {"task_budget": {"type": "tokens", "total": 9}}}, "task_budget"),
         ({"messages": [HELLO, REMINDER | {"clear_at": "next_user_message"}]}, "context_management"),
         ({"messages": [HELLO, REMINDER | {"output_config": {"effort": "low"}}]}, "turn_effort"),
+        ({"thinking": {"type": "between_tools"}}, "thinking_between_tools"),
     ],
 )
 def test_an_option_that_is_not_obeyed_is_named(scripted, changes, name):

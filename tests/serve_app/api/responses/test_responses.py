@@ -77,6 +77,21 @@ def test_a_failure_does_not_finish_half_a_call(scripted):
     assert events[-1]["response"]["error"] == {"code": "server_error", "message": "It shut down."}
 
 
+def test_tools_that_an_item_added_stay_for_later_turns(scripted):
+    create, hello = scripted.openai.responses.create, {"role": "user", "content": "Hello"}
+    added = {"type": "additional_tools", "role": "developer", "tools": [PATCH, MAPS]}
+    response = create(model="tiny", input=[added, hello])
+    for items in [hello], [added, hello]:
+        before = scripted.prompt
+        response = create(model="tiny", input=items, previous_response_id=response.id)
+        assert scripted.prompt.startswith(before) and before.count("maps__weather") == 1
+
+
+def test_a_prewarm_is_named_as_not_obeyed(scripted):
+    response = scripted.http.post(PATH, json=ASKED | {"prompt_cache_options": {"prewarm": True}})
+    assert response.headers["x-stillup-unenforced"] == "prewarm"
+
+
 def test_a_history_that_is_sent_back_or_stored_makes_the_same_prompt(scripted):
     create, shared = scripted.openai.responses.create, {"model": "tiny", "tools": [PATCH, MAPS]}
     scripted.will_say(EVERY_KIND)
