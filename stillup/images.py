@@ -7,6 +7,7 @@ from typing import Any
 from contracts.errors import RequestError
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_WIDE_MODES = ("I", "F", "I;16B", "I;16L")  # Converting these would clip their values to 8 bits.
 
 
 def image_urls(multi_modal_data: dict[str, Any]) -> list[str]:
@@ -36,9 +37,15 @@ def _url(image: Any) -> str:
         return image
     if not hasattr(image, "getexif"):
         raise RequestError(f"An image must be Pillow's or a URL, not {type(image).__name__}.")
-    image.load()
+    try:
+        image.load()
+    except OSError as error:
+        raise RequestError(f"An image's file is damaged ({error}).") from None
     # EXIF says how a photograph is turned. It goes unparsed, since Pillow fails on a flaw in it.
     file, exif = io.BytesIO(), image.info.get("exif")
-    savable = image if image.mode in _PNG_MODES else image.convert("RGBA")
-    savable.save(file, "PNG", compress_level=1, exif=exif)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    if image.mode in _WIDE_MODES:
+        image.save(file, "TIFF")
+    else:
+        savable = image if image.mode in _PNG_MODES else image.convert("RGBA")
+        savable.save(file, "PNG", compress_level=1, exif=exif)
+    return f"data:;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -51,6 +51,9 @@ def describe_tower(
             f"mm_processor_kwargs can't have {', '.join(sorted(unknown))} for this model. Its "
             f"options are: {', '.join(family.processor_options) or 'none'}."
         )
+    for name, value in settings.mm_processor_kwargs.items():
+        if name.startswith("do_") and not isinstance(value, bool):  # Any text would count as true.
+            raise StartupError(f"mm_processor_kwargs' {name} must be true or false, unquoted.")
     figures = json.loads(config.to_json_string(use_diff=False))
     tower = family(figures, _with_options(processor_config, settings.mm_processor_kwargs))
     try:

@@ -224,6 +224,8 @@ def test_what_leaves_the_tower_out(seeing, tmp_path):
         read(folder, max_num_batched_tokens=32)
     with pytest.raises(StartupError, match="can't have max_pixels"):
         read(folder, mm_processor_kwargs={"max_pixels": 1024})
+    with pytest.raises(StartupError, match="true or false"):
+        read(seeing("smolvlm").folder, mm_processor_kwargs={"do_image_splitting": "false"})
     smaller = read(seeing("qwen3.5").folder, mm_processor_kwargs={"max_pixels": 1024})
     assert smaller.tower.most_tokens == 16
 

@@ -52,7 +52,7 @@ class Generation:
         if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices.", param="n")
         self._engine, self._request, self.prompts = engine, request, prompts
-        self.adapter = adapter
+        self.adapter, self.images = adapter, images
         self.caller, self._request_log = caller, request_log
         self.reply_id = ""  # by which the client knows it, once a dialect has chosen one
         self._scores_prompts = request.scores_prompts

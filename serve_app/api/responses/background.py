@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from contracts.errors import RequestError
 from serve_app.api.neutral.agent_requests import AgentRequest
+from serve_app.api.neutral.choices import Generation
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.neutral.service import Prepared
 from serve_app.api.openai.errors import error_object
 from serve_app.api.responses.replies import reasoning_tokens
-from serve_app.api.responses.store import Job, ResponseStore, Step
+from serve_app.api.responses.store import Inputs, Job, ResponseStore, Step
 from serve_app.api.sse import KEEP_ALIVE, named_events
 
 # Each delta is a message to the store, and each event is kept, so tokens go there in bunches.
@@ -19,19 +20,24 @@ _SECONDS_BETWEEN_DELTAS = 0.1
 
 def job_for(request: AgentRequest, prepared: Prepared, response_id: str) -> Job:
     seed = secrets.randbits(63) if request.seed is None else request.seed
-    settings, adapter = prepared.generation.settings, prepared.generation.adapter
+    generation = prepared.generation
     request = request.model_copy(update={"seed": seed, "stream": True})
-    checkpoint = settings.model, settings.revision, adapter.digest if adapter else None
-    return Job(
-        request, response_id, prepared.generation.caller, settings.recovery_timeout, checkpoint
-    )
+    patience = generation.settings.recovery_timeout
+    return Job(request, response_id, generation.caller, patience, _inputs_of(generation))
+
+
+def _inputs_of(generation: Generation) -> Inputs:
+    settings, adapter = generation.settings, generation.adapter
+    images = tuple(image.digest for image in generation.images)
+    return Inputs(settings.model, settings.revision, adapter.digest if adapter else None, images)
 
 
 async def generate(service: Dispatcher, job: Job) -> AsyncGenerator[Step, None]:
     prepared = await service.chat(job.request, job.caller)
     prepared.generation.reply_id = job.response_id
-    if job.reads and job.checkpoint != job_for(job.request, prepared, job.response_id).checkpoint:
-        raise RequestError("The model was replaced while it wrote this response.", 500)
+    if job.reads and job.inputs != _inputs_of(prepared.generation):
+        message = "The model, its adapter or an image was replaced while it wrote this response."
+        raise RequestError(message, 500)
     earlier = await asyncio.to_thread(prepared.generation.replay, job.reads)
     thoughts = [delta.reasoning for delta in earlier]
     with prepared.generation as generation:

@@ -34,6 +34,15 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 5.0
 log = logging.getLogger("stillup")
 
 
+class Inputs(NamedTuple):
+    """What shapes an answer, and may have changed when another ingress reads the request again."""
+
+    model: str
+    revision: str | None
+    adapter: bytes | None  # its digest
+    images: tuple[bytes, ...]  # their digests
+
+
 @dataclass
 class Job:
     """All that an ingress needs to compute a background response, or the rest of one."""
@@ -42,7 +51,7 @@ class Job:
     response_id: str
     caller: Caller
     patience_seconds: float  # for which it may wait for an ingress or an engine
-    checkpoint: tuple[str, str | None, bytes | None]  # the model, its revision, and any adapter
+    inputs: Inputs
     reads: list[list[int]] = field(default_factory=list)  # the tokens of each delta so far
 
 

@@ -2,19 +2,23 @@
 
 import asyncio
 import base64
+import io
 from itertools import accumulate
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from contracts.errors import RequestError
 from serve_app.api.neutral.dispatcher import Dispatcher
 from serve_app.api.python.generation import generate
 from serve_app.images import loader, sources
+from serve_app.images.decoding import decode
 from serve_app.images.loader import ImageLoader
 from stillup.images import image_urls, with_image_urls
 from tests.support import models
 from tests.support.local_engine import LocalEngine
-from tests.support.scripted import scripted_engine, scripted_server
+from tests.support.scripted import SILENCE, events_of, scripted_engine, scripted_server
 from tests.support.vision import Seeing, data_url, file_of, image_part, picture
 
 FIRST, SECOND = picture(), picture(40, 88, seed=1)
@@ -116,6 +120,30 @@ def test_pillows_images_from_python(model):
         check(model, engine, ASKED, [FIRST])
     with pytest.raises(RequestError, match="for each of its 1 images"):
         asyncio.run(generate(Dispatcher(engine), raw | {"prompt": ["No place for it."]}))
+
+
+def test_pillows_wide_samples_are_scaled_or_refused_as_a_files_are():
+    def sent(image):
+        [url] = image_urls({"image": image})
+        return decode(base64.b64decode(url.partition(",")[2]))
+
+    ramp = np.array([[0, 2**14, 2**15]])
+    assert np.asarray(sent(Image.fromarray(ramp.astype(">u2"))))[0, :, 0].tolist() == [0, 64, 128]
+    with pytest.raises(RequestError, match="8 or 16 bits"):
+        sent(Image.fromarray(ramp.astype(np.float32)))
+    with pytest.raises(RequestError, match="damaged"):
+        sent(Image.open(io.BytesIO(file_of(FIRST)[:200])))
+
+
+def test_a_background_response_does_not_go_on_from_another_image(server, monkeypatch):
+    # The route reads the image, and then each ingress does.
+    urls = iter([data_url(file_of(image)) for image in (FIRST, FIRST, picture(seed=2))])
+    load = ImageLoader._load
+    monkeypatch.setattr(ImageLoader, "_load", lambda self, url, salt: load(self, next(urls), salt))
+    server.will_say("It is", SILENCE, RequestError("The ingress was lost.", 503))
+    asked = {"input": [{"role": "user", "content": [input_image(FIRST)]}], "background": True}
+    events = events_of(server.http.post("/v1/responses", json=asked | {"stream": True}))
+    assert "an image was replaced" in events[-1]["response"]["error"]["message"]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma-4-26b"])
