@@ -38,6 +38,30 @@ def checkpoint_warnings(checkpoint: Checkpoint, model: ModelSpec) -> list[str]:
     return replace(audit, unused=unused).warnings()
 
 
+def check_weights(checkpoint: Checkpoint, table: WeightTable, tied_embeddings: bool) -> None:
+    """Refuse a tensor that is missing, or has the wrong shape or type, as loading would.
+
+    Only one row or column of each is read, so it takes moments.
+    """
+    for weight in table.values():
+        weight = weight.as_stored(checkpoint)
+        scheme = weight.stored_scheme if weight.must_be_unpacked(checkpoint) else weight.scheme
+        with checkpoint.keeping_files_open() as reader:
+            for part in chain.from_iterable(weight.matrices):
+                first = replace(part, span=part.span[:1])
+                if scheme and (not part.stack or scheme.storage == "mxfp4"):
+                    (outputs, inputs), cpu = part.whole, torch.device("cpu")
+                    stacked = part if part.stack else None
+                    linear = StoredLinear(
+                        reader, part.module, outputs, inputs, scheme, cpu, stacked
+                    )
+                    linear.unpack(range(1), range(inputs))
+                elif part.name == EMBEDDING and tied_embeddings:
+                    _read_tied(reader, first)
+                else:
+                    reader.read_slice(first)
+
+
 def load_weights(
     checkpoint: Checkpoint, table: WeightTable, tensors: Tensors, tied_embeddings: bool
 ) -> None:

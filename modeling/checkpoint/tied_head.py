@@ -3,18 +3,16 @@
 The answer changes the memory plan, so it is needed before any process has imported torch.
 """
 
-import json
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from modeling.checkpoint.wrappers import plain_name
+from modeling.checkpoint.headers import read_header
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _PACKED_HEADS = ("lm_head.qweight", "lm_head.weight_packed")
 _CHUNK_BYTES = 2**22
-_LONGEST_HEADER = 10**8  # safetensors' own limit
 
 
 class _Extent(NamedTuple):
@@ -35,15 +33,9 @@ def has_own_head(files: list[Path]) -> bool:
 
 
 def _extents(path: Path) -> dict[str, _Extent]:
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length)) if length < _LONGEST_HEADER else {}
-    except (OSError, ValueError):
-        return {}  # loading the weights will name the broken file
-    header = {plain_name(name): entry for name, entry in header.items()}
+    header, start = read_header(path)
     return {
-        name: _Extent(path, *(8 + length + offset for offset in header[name]["data_offsets"]))
+        name: _Extent(path, *(start + offset for offset in header[name]["data_offsets"]))
         for name in (EMBEDDING, HEAD, *_PACKED_HEADS)
         if name in header
     }

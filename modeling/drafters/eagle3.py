@@ -111,7 +111,13 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
         skipped_tensors=(_TARGET_IDS, "model.t2d"),
         commit=commit_of(source, folder),
     )
-    return DrafterSpec(**vars(model), source=source, joint=joint, plain_name=_plain_name)
+    return DrafterSpec(
+        **vars(model),
+        source=source,
+        joint=joint,
+        may_borrow_embedding=config.hidden_size == target.hidden_size,
+        plain_name=_plain_name,
+    )
 
 
 def _options(source: Settings, stored: dict[str, Any]) -> _Options:
@@ -197,7 +203,13 @@ class Eagle3Joint(Joint):
     def other_shapes(self) -> dict[str, TensorShape]:
         return {"target_ids": TensorShape((self.draft_vocab,), "int64")}
 
+    def check_others(self, checkpoint: Checkpoint) -> None:
+        self._target_ids(checkpoint)
+
     def fill_others(self, checkpoint: Checkpoint | None, tensors: dict[str, Tensor]) -> None:
+        tensors["target_ids"].copy_(self._target_ids(checkpoint))
+
+    def _target_ids(self, checkpoint: Checkpoint | None) -> Tensor:
         import torch
 
         ids = torch.arange(self.draft_vocab)
@@ -205,7 +217,7 @@ class Eagle3Joint(Joint):
             ids += checkpoint.read(_TARGET_IDS, (self.draft_vocab,)).long()
             if ids.min() < 0 or ids.max() >= self.target_vocab:
                 raise checkpoint.error(_TARGET_IDS, "names tokens that the target doesn't have")
-        tensors["target_ids"].copy_(ids)
+        return ids
 
     def load(self, rank: RankWeights, target: Decoder) -> LoadedJoint:
         return _LoadedJoint(self, rank)

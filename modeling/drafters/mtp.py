@@ -13,7 +13,8 @@ from contracts.errors import StartupError
 from contracts.settings import Settings
 from contracts.shard import Shard
 from modeling import models
-from modeling.checkpoint.files import model_folder, transformers_config, weight_map
+from modeling.checkpoint.files import model_folder, transformers_config, weight_files, weight_map
+from modeling.checkpoint.headers import read_header
 from modeling.checkpoint.slices import WeightTable, whole_matrix
 from modeling.drafters.spec import DrafterSpec, Joint, LoadedJoint
 from modeling.layers.norm import RmsNorm
@@ -53,8 +54,8 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
         names = _DEEPSEEK._replace(root=llama.prefix(count))
     else:
         raise StartupError(f"The config.json of {settings.model} has no layer for mtp. Try ngram.")
-    root, indexed = names.root, weight_map(model_folder(settings))
-    if indexed and not any(f"{root}." in name for name in indexed):
+    root, stored = names.root, _stored_names(settings)
+    if stored and not any(f"{root}." in name for name in stored):
         raise StartupError(f"{settings.model} was saved without {root}, which mtp needs.")
 
     def norm(name: str) -> RmsNorm:
@@ -79,6 +80,16 @@ def describe(source: Settings, target: ModelSpec, settings: Settings) -> Drafter
         skipped_tensors=(*(start for start in others if start != f"{root}."), *copies),
     )
     return DrafterSpec(**vars(model), source=settings, joint=joint, shares_vocabulary=True)
+
+
+def _stored_names(settings: Settings) -> list[str]:
+    """Empty if the weights won't be read, or have no index and are still to be downloaded."""
+    if settings.load_format == "dummy":
+        return []
+    folder = model_folder(settings)
+    if indexed := weight_map(folder):
+        return list(indexed)
+    return [name for path in weight_files(folder) for name in read_header(path)[0]]
 
 
 def _further_layer(config: llama.Config, count: int) -> Layer:

@@ -45,6 +45,9 @@ class Joint(Part):
         """Of tensors that aren't weights, which `fill_others` fills."""
         return {}
 
+    def check_others(self, checkpoint: Checkpoint) -> None:
+        return
+
     def fill_others(self, checkpoint: Checkpoint | None, tensors: dict[str, Tensor]) -> None:
         return
 
@@ -70,6 +73,7 @@ class DrafterSpec(ModelSpec):
     source: Settings  # as if its checkpoint were the one to serve
     joint: Joint | None = None
     shares_vocabulary: bool = False  # It uses the target's embedding and head.
+    may_borrow_embedding: bool = False  # If it has none, it takes a copy of the target's.
     plain_name: Callable[[str], str] = plain_name  # of a tensor, given its name in the checkpoint
 
     def parts_of(self, shard: Shard) -> list[Part]:

@@ -14,12 +14,14 @@ from execution.speculation.ngram import continuations
 from execution.startup.assignment import plan_ranks
 from execution.startup.devices import describe_device
 from modeling.checkpoint.files import read_model_spec
+from tests.modeling.test_quantization import FORMATS
 from tests.support import drafters, models
 from tests.support.drafters import fixed
 from tests.support.hardware import DEVICE
 from tests.support.local_engine import LocalEngine
 from tests.support.local_group import generate_in_group
 from tests.support.published import Published
+from tests.support.quantized import quantize
 
 PROMPTS = [models.random_tokens(length, seed=length) for length in (45, 6)]
 # At such a temperature the noise decides, so even a random drafter is often right.
@@ -255,11 +257,55 @@ def test_a_draft_model_that_does_not_suit_is_refused(llama, tmp_path):
         planned(llama, {"model": str(file.parent)})
 
 
-def test_a_drafter_with_an_unknown_tensor_is_refused_before_the_target_loads(
-    llama, tmp_path, monkeypatch
-):
+def change_tensors(folder, changes):
+    """None takes a tensor out."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+def check_refused_before_the_target_loads(target, config, message, monkeypatch):
     monkeypatch.setattr("execution.memory.store.load_weights", lambda *_, **__: pytest.fail())
-    file = drafters.write_eagle3(tmp_path / "eagle", llama) / "model.safetensors"
-    save_file(load_file(file) | {"gate.weight": torch.ones(3)}, file)
-    with pytest.raises(StartupError, match=r"gate\.weight"):
-        LocalEngine(llama, speculative_config={"model": str(file.parent)})
+    with pytest.raises(StartupError, match=message):
+        LocalEngine(target, speculative_config=config)
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "message"),
+    [
+        ("eagle3", {"gate.weight": torch.ones(3)}, r"gate\.weight"),
+        ("eagle3", {"lm_head.weight": None}, "no tensor lm_head"),
+        ("eagle3", {"fc.weight": torch.ones(3, 3)}, r"fc\.weight .* has shape \(3, 3\)"),
+        ("eagle3", {"d2t": None}, r"no tensor model\.d2t"),
+        ("mtp", {"mtp.fc.weight": None}, r"no tensor mtp\.fc"),
+    ],
+)
+def test_a_drafters_tensors_are_checked_first(tmp_path, monkeypatch, method, changes, message):
+    target, config = drafters.write_pair(tmp_path, method)
+    change_tensors(target / "drafter" if method == "eagle3" else target, changes)
+    check_refused_before_the_target_loads(target, config, message, monkeypatch)
+
+
+def test_a_narrower_eagle3_needs_an_embedding_of_its_own(llama, tmp_path, monkeypatch):
+    size = json.loads((llama / "config.json").read_text())["hidden_size"]
+    narrow = models.write_model(tmp_path / "narrow", "llama", hidden_size=size // 2)
+    folder = drafters.write_eagle3(tmp_path / "eagle", narrow, target_hidden_size=size)
+    change_tensors(folder, {"fc.weight": torch.ones(size // 2, 3 * size)})
+    config = {"model": str(folder)}
+    check_refused_before_the_target_loads(llama, config, "embed_tokens", monkeypatch)
+
+
+def test_a_quantized_drafters_tensors_are_checked_first(llama, tmp_path, monkeypatch):
+    folder, _ = quantize(llama, tmp_path, FORMATS["gptq"], lambda name: name.endswith("_proj"))
+    config = {"model": str(folder)}
+    LocalEngine(llama, speculative_config=config)
+    change_tensors(folder, {"model.layers.1.mlp.up_proj.scales": None})
+    check_refused_before_the_target_loads(llama, config, r"up_proj\.scales", monkeypatch)
+
+
+def test_the_plan_refuses_one_file_that_was_saved_without_its_mtp_layer(tmp_path):
+    target, config = drafters.write_pair(tmp_path, "mtp")
+    names = load_file(target / "model.safetensors")
+    change_tensors(target, {name: None for name in names if name.startswith("mtp.")})
+    with pytest.raises(StartupError, match="was saved without mtp"):
+        planned(target, config)
+    planned(target, config, load_format="dummy")
