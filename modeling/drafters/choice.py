@@ -7,6 +7,8 @@ from contracts.errors import StartupError
 from contracts.settings import Settings
 from modeling.checkpoint.files import model_folder, read_json
 from modeling.drafters import draft_model, eagle3, mtp
+from modeling.drafters.spec import DrafterSpec
+from modeling.parallel.sharding import whole_model
 from modeling.spec import ModelSpec
 
 _DESCRIBE = {"draft_model": draft_model.describe, "eagle3": eagle3.describe, "mtp": mtp.describe}
@@ -31,7 +33,20 @@ def with_drafter(target: ModelSpec, settings: Settings) -> ModelSpec:
     own |= {"hf_overrides": {}, "speculative_config": None, "language_model_only": True}
     source = settings.model_copy(update=own)
     method = config.method or _method_of(source)
-    return replace(target, drafter=_DESCRIBE[method](source, target, settings))
+    drafter = _DESCRIBE[method](source, target, settings)
+    # An mtp layer has the target's heads, so the target's own refusal is the right one.
+    if settings.speculation and method != "mtp":
+        _check_heads(drafter, tp_size)
+    return replace(target, drafter=drafter)
+
+
+def _check_heads(drafter: DrafterSpec, tp_size: int) -> None:
+    heads = min(len(layer.mixer.heads(whole_model(drafter))) for layer in drafter.layers)
+    if tp_size > heads:
+        raise StartupError(
+            f"tensor_parallel_size is {tp_size}, but the drafter {drafter.source.model} has only "
+            f"{heads} attention heads to share out. Lower it, or use another drafter or ngram."
+        )
 
 
 def _method_of(source: Settings) -> str:

@@ -257,6 +257,15 @@ def test_a_draft_model_that_does_not_suit_is_refused(llama, tmp_path):
         planned(llama, {"model": str(file.parent)})
 
 
+def test_a_drafter_with_too_few_heads_is_named(llama, tmp_path):
+    folder = models.write_model(tmp_path, "llama", num_attention_heads=2, num_key_value_heads=2)
+    config = {"model": str(folder)}
+    with pytest.raises(StartupError, match=f"drafter {folder} has only 2 attention heads"):
+        planned(llama, config, tensor_parallel_size=3)
+    planned(llama, config, tensor_parallel_size=2)
+    planned(llama, config, tensor_parallel_size=3, pipeline_parallel_size=2)  # It drafts nothing.
+
+
 def change_tensors(folder, changes):
     """None takes a tensor out."""
     tensors = load_file(folder / "model.safetensors") | changes
