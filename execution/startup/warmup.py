@@ -94,19 +94,17 @@ def load_kernels(runner: Runner) -> None:
         from execution.startup.precompiling import compiling_in_parallel
 
         with compiling_in_parallel(), runner.decoder.shortened():
-            _use_kernels(runner, plans)
-            _use_head(runner, step_sizes)
+            _use_kernels(runner, plans, step_sizes)
         plans += [
             made_up_plan(runner, [(chunk.start, chunk.count)], prompt_length=chunk.prompt_length)
             for group in groups
             for chunk in group.warm_up_chunks(setup.context, setup.step_tokens)
         ]
-    _use_kernels(runner, plans)
-    _use_head(runner, step_sizes)
+    _use_kernels(runner, plans, step_sizes)
     _run_image(runner, SMALL_IMAGE_TOKENS)
 
 
-def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
+def _use_kernels(runner: Runner, plans: list[StepPlan], step_sizes: list[int]) -> None:
     for plan in plans:
         runner.launch(plan).wait()
     if runner.speculator and min(runner.setup.step_tokens, runner.setup.context) > 4:
@@ -119,6 +117,7 @@ def _use_kernels(runner: Runner, plans: list[StepPlan]) -> None:
     runner.pool.intact(np.array([SCRATCH_BLOCK]))
     if runner.setup.state_blocks:
         runner.pool.copy_and_seal(torch.full((1, 2), SCRATCH_BLOCK, device=runner.device))
+    _use_head(runner, step_sizes)
 
 
 def _use_head(runner: Runner, sizes: list[int]) -> None:

@@ -48,7 +48,7 @@ class TemplateTrials:
 
     @cached_property
     def loses_system(self) -> bool:
-        return bool(self._trial([_USER])) and not self.renders_system
+        return self._renders_question and not self.renders_system
 
     @cached_property
     def loses_later_system(self) -> bool:
@@ -62,11 +62,11 @@ class TemplateTrials:
 
     @cached_property
     def needs_alternating_roles(self) -> bool:
-        return bool(self._trial([_USER])) and not self._trial([_USER, _USER])
+        return self._renders_question and not self._trial([_USER, _USER])
 
     @cached_property
     def needs_user_first(self) -> bool:
-        return bool(self._trial([_USER])) and not self._trial([_REPLY, _USER])
+        return self._renders_question and not self._trial([_REPLY, _USER])
 
     @cached_property
     def efforts(self) -> list[str]:
@@ -117,6 +117,11 @@ class TemplateTrials:
     @cached_property
     def needs_answer_after_results(self) -> bool:
         return not self._fitted_trial([*_calls(_ID), _USER])
+
+    @cached_property
+    def _renders_question(self) -> bool:
+        """If not even that, its refusal of another trial shows nothing."""
+        return bool(self._trial([_USER]))
 
     def _fitted_trial(self, messages: list[Json]) -> str:
         return self._trial_calls(messages, self.needs_arguments_as_text)

@@ -44,8 +44,8 @@ class MessagesReply(Reply):
     async def _whole(self, deltas: list[Delta]) -> Json:
         [answer] = joined(deltas)
         self._blocks.feed(answer)
-        cut = self._blocks.all[-1:] if answer.finish_reason == "length" else []
-        content = [_whole_block(block, is_cut=block in cut) for block in self._blocks.all]
+        blocks, hit_limit = self._blocks.all, answer.finish_reason == "length"
+        content = [_whole_block(block, hit_limit and block is blocks[-1]) for block in blocks]
         return self._message | {"content": content, "usage": self._usage()} | self._ending(answer)
 
     async def _chunks(self, deltas: list[Delta], last: bool) -> list[Json]:
@@ -75,7 +75,8 @@ class MessagesReply(Reply):
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _ends_in_mid_call(self) -> bool:
-        return any(b.kind == "call" and not _is_json(b.text) for b in self._blocks.all[-1:])
+        blocks = self._blocks.all
+        return bool(blocks) and blocks[-1].kind == "call" and not _is_json(blocks[-1].text)
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
