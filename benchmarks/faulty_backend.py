@@ -5,7 +5,8 @@
 
 A file in that folder names an action. If the file is named after a worker's pid, that worker does
 it once, in its next step. If it is named `at-N`, every worker does it whenever it computes position
-N, which makes any request of that length poisonous. If it is named `always`, every step does it.
+N, which makes any request of that length poisonous. If it is named `always`, every plan does it
+once, be that one step or a run of them.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import os
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -78,8 +80,17 @@ ACTIONS = {
 }
 
 
+def read_orders():
+    orders = {}
+    for path in FOLDER.iterdir():
+        with suppress(FileNotFoundError):  # It was withdrawn just now.
+            orders[path.name] = path.read_text()
+    return orders
+
+
 class Faulty(AttentionBackend):
     obeys_always = True
+    obeyed_in = None  # the last plan in which any kind of layer obeyed `always`
 
     def __init__(self, setup):
         if (FOLDER / "no-start").exists():
@@ -96,21 +107,21 @@ class Faulty(AttentionBackend):
     def prepare(self, batch):
         super().prepare(batch)
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        launches = (frame for frame in frames if frame.f_code is Runner.launch.__code__)
-        runner = next((frame.f_locals["self"] for frame in launches), None)
-        if runner is None or not batch.host_tables[batch.slots[0]].any():
+        launch = next((frame for frame in frames if frame.f_code is Runner.launch.__code__), None)
+        if launch is None or not batch.host_tables[batch.slots[0]].any():
             return  # the start-up check, or a warm-up step
-        for path in FOLDER.iterdir():
-            if path.name == str(os.getpid()):
-                action = path.read_text()
-                path.unlink()
+        runner, plan = launch.f_locals["self"], launch.f_locals["plan"]
+        for name, action in read_orders().items():
+            if name == str(os.getpid()):
+                (FOLDER / name).unlink()
                 ACTIONS[action](runner)
-            elif path.name == "always" and self.obeys_always:
-                ACTIONS[path.read_text()](runner)
-            elif path.name.startswith("at-"):
-                position = int(path.name[3:])
+            elif name == "always" and self.obeys_always and plan is not Faulty.obeyed_in:
+                Faulty.obeyed_in = plan  # Pauses in each step of a run would add up to a hang.
+                ACTIONS[action](runner)
+            elif name.startswith("at-"):
+                position = int(name[3:])
                 if ((batch.starts <= position) & (position < batch.lengths)).any():
-                    ACTIONS[path.read_text()](runner)
+                    ACTIONS[action](runner)
 
 
 class FaultyTorch(Faulty, TorchAttention):
