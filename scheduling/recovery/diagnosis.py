@@ -34,8 +34,16 @@ def diagnose(fault: Fault, names: list[str], reports: list[FenceReport]) -> Faul
     details = [fault.detail] if fault.detail else []
     for name, report in zip(names, reports, strict=True):
         if report.stacks:
-            details.append(f"{name}:\n{report.stacks}")
+            details.append(f"{name}:\n{_without_own_crash(report.stacks)}")
     return replace(fault, detail="\n".join(details))
+
+
+def _without_own_crash(stacks: str) -> str:
+    """faulthandler takes no lock, so it can crash on a thread that moves while it is dumped."""
+    dumped, crash, _ = stacks.partition(_CRASH_PREFIX)
+    if not crash:
+        return stacks
+    return f"{dumped}\nThe dump broke off here: this thread was still running."
 
 
 def _signal_name(stacks: str) -> str:

@@ -26,3 +26,11 @@ def test_a_true_hang_keeps_its_cause_and_gains_every_workers_stacks():
     fault = diagnose(HANG, NAMES, [WAITING, FenceReport("running", "in attend")])
     assert (fault.kind, fault.cause) == (HANG.kind, HANG.cause)
     assert fault.detail == "worker 0:\nin all_reduce\nworker 1:\nin attend"
+
+
+def test_a_dump_that_crashes_on_a_moving_thread_is_not_shown_as_the_workers_crash():
+    stacks = "in attend\n  File Fatal Python error: Segmentation fault\n\nExtension modules: torch"
+    fault = diagnose(HANG, NAMES, [WAITING, FenceReport("running", stacks)])
+    assert (fault.kind, fault.cause) == (HANG.kind, HANG.cause)
+    assert "in attend" in fault.detail and "still running" in fault.detail
+    assert "Segmentation" not in fault.detail
