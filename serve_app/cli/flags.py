@@ -1,6 +1,7 @@
 """Command-line flags, made from the settings model and read as vLLM reads them."""
 
 import argparse
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
@@ -55,6 +56,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         flags = self._parse(words)
+        _warn_of_repeated_lists(words)
         if getattr(flags, "config", None):
             from_file = self._parse(list(_config_words(Path(flags.config))))
             from_file.model = None if flags.named_model else from_file.model
@@ -102,6 +104,16 @@ def given_settings(flags: argparse.Namespace) -> dict[str, Any]:
     if not values["model"]:
         raise StartupError("Name a model: a Hugging Face name, or a folder.")
     return values
+
+
+def _warn_of_repeated_lists(words: Sequence[str]) -> None:
+    """As in vLLM the last one counts, though whoever repeats such a flag often means them all."""
+    flags = [word.partition("=")[0] for word in _normalized(words) if word.startswith("--")]
+    for flag in dict.fromkeys(flags):
+        if setting_name(flag) in _LISTS and flags.count(flag) > 1:
+            logging.getLogger("stillup").warning(
+                f"{flag} is repeated, and only the last one counts. Give all its values after one."
+            )
 
 
 def _normalized(words: Sequence[str]) -> list[str]:

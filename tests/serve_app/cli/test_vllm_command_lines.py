@@ -329,3 +329,10 @@ def test_a_config_file_may_list_several_models(tmp_path):
     assert found == [("a", 100, 2), ("b", 8192, 2)]
     with pytest.raises(SystemExit, match="Plan one model at a time"):
         main(["plan", "--config", str(config)])
+
+
+def test_a_repeated_list_is_not_cut_short_in_silence(caplog):
+    assert parse("M --served-model-name a b --seed 1 --seed 2").served_model_name == ["a", "b"]
+    assert not caplog.records
+    assert parse("M --served-model-name a --served_model_name=b").served_model_name == ["b"]
+    assert "--served-model-name is repeated, and only the last one counts" in caplog.text
