@@ -48,14 +48,18 @@ def place_images(
     """Each at its run of `image_token`. A run of another length is one that the text spelt out."""
     is_image = np.asarray(prompt) == image_token
     edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
-    runs = iter(edges.reshape(-1, 2).tolist())
-    placed = []
-    for image in images:
-        start = next((start for start, end in runs if end - start == image.tokens), None)
-        if start is None or start + image.tokens == len(prompt):
-            raise RequestError(
-                "An image's tokens are not whole in the prompt. Either truncate_prompt_tokens has "
-                "cut them, or the tokenizer lacks the model's image tokens."
-            )
-        placed.append(replace(image, start=start))
-    return tuple(placed)
+    starts, ends = edges[::2], edges[1::2]
+    lengths = [image.tokens for image in images]
+    fitting = np.isin(ends - starts, lengths)
+    starts, ends = starts[fitting], ends[fitting]
+    if len(starts) > len(images):
+        raise RequestError(
+            "The prompt's text spells out as many of the model's image tokens in a row as one of "
+            "its images has, so the two can't be told apart. Remove them from the text."
+        )
+    if (ends - starts).tolist() != lengths or len(prompt) in ends:
+        raise RequestError(
+            "An image's tokens are not whole in the prompt. Either truncate_prompt_tokens has "
+            "cut them, or the tokenizer lacks the model's image tokens."
+        )
+    return tuple(replace(image, start=int(at)) for image, at in zip(images, starts, strict=True))

@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer
 
 from contracts.errors import RequestError
 from serve_app.api.neutral.dispatcher import Dispatcher
@@ -19,7 +20,7 @@ from stillup.images import image_urls, with_image_urls
 from tests.support import models
 from tests.support.local_engine import LocalEngine
 from tests.support.scripted import SILENCE, events_of, scripted_engine, scripted_server
-from tests.support.vision import Seeing, data_url, file_of, image_part, picture
+from tests.support.vision import IMAGE, Seeing, data_url, file_of, image_part, picture
 
 FIRST, SECOND = picture(), picture(40, 88, seed=1)
 ASKED = "<s>user\nLook:{}What is it?</s><s>assistant\n"
@@ -173,6 +174,14 @@ def test_text_that_spells_the_models_image_tokens_is_only_text(model, server):
     server.chat([text(model.placeholder), image_part(FIRST)]).raise_for_status()
     [image] = server.submission.images
     assert image.start == len(server.tokens("<s>user\n")) + 4
+
+
+def test_text_that_could_pass_for_an_image_is_refused(model, server):
+    server.chat([image_part(FIRST)]).raise_for_status()
+    [image] = server.submission.images
+    spelled = Tokenizer.from_file(f"{model.folder}/tokenizer.json").id_to_token(IMAGE)
+    refusal = server.chat([text(spelled * image.tokens + "and"), image_part(FIRST)])
+    assert refusal.status_code == 400 and "can't be told apart" in refusal.text
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (150, 1)])
