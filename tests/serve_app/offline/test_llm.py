@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 
+from serve_app.hidden_packages import refuse_hidden_packages
 from stillup import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.support import models
 from tests.support.adapters import is_pefts_answer, write_adapter
 from tests.support.scripted import SILENCE, call
-from tests.support.server import FAULTY, Server, wait_for
+from tests.support.server import FAULTY, ROOT, Server, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -158,6 +159,15 @@ def test_a_file_that_hides_a_package_is_named(tiny, engine, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     with pytest.raises(StartupError, match=f"{file} hides"):
         LLM(tiny)
+
+
+def test_every_package_of_the_engines_is_looked_for(tmp_path):
+    for package in {path.parent.name for path in ROOT.glob("*/__init__.py")}:
+        if package not in ("stillup", "serve_app", "tests", "benchmarks"):
+            (tmp_path / package).mkdir()
+            (tmp_path / package / f"{package}.py").touch()
+            with pytest.raises(StartupError, match=f"hides Stillup's package {package}"):
+                refuse_hidden_packages([str(tmp_path / package)])
 
 
 def test_a_misspelled_setting_is_refused(tiny):
