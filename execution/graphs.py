@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 import torch
 
-from execution.memory.footprint import GRAPH_TOKENS
+from execution.rank_setup import NARROW_GRAPH_TOKENS
 
 # Small products take as long as reading their weights, so padding them is nearly free.
-_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, 257, 32), *range(320, GRAPH_TOKENS + 1, 64))
+_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, *range(96, 257, 32), *range(320, 1025, 64)]
+_SIZES += range(1152, NARROW_GRAPH_TOKENS + 1, 128)
 
 
 def graph_sizes(limit: int) -> list[int]:
     """Enough sizes to hold any step of up to `limit` tokens, or as many as there are."""
-    return list(_SIZES[: bisect.bisect_left(_SIZES, limit) + 1])
+    return _SIZES[: bisect.bisect_left(_SIZES, limit) + 1]
 
 
 class Graphs:

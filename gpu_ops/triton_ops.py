@@ -59,7 +59,8 @@ class TritonOps(CudaOps):
     copy_blocks = staticmethod(checksum.copy_blocks)
 
     def warm_up_rows(self, quantized: bool) -> tuple[int, ...]:
-        thresholds = hopper_product.MOST_TOKENS + 1, _MANY_FP8_TOKENS, _MANY_TOKENS
+        past_hoppers = [most + 1 for most in hopper_product.MOST_TOKENS.values()]
+        thresholds = *past_hoppers, _MANY_FP8_TOKENS, _MANY_TOKENS
         return (*quantized_matmul.WARM_UP_ROWS, *thresholds) if quantized else ()
 
     def expert_warm_up_rows(self, router: Router, experts: Experts) -> tuple[int, ...]:

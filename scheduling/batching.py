@@ -27,6 +27,7 @@ _LONG_PROMPT_STEPS = 4
 # this many steps.
 MIXED_TOKENS = 512
 BACKLOG_STEPS = 48
+_MOST_FREE_TOKENS = 2048  # Beyond this even experts are bound by their products.
 
 
 class Batcher:
@@ -223,12 +224,13 @@ class Batcher:
     def _mixed_step_tokens(self, step: Step) -> int:
         """Decodes leave the matrix units idle, so small chunks of prompts come nearly free.
 
-        Twice as many tokens do where decodes are slow to read, as a mixture of experts' are.
+        Larger ones do where decodes are slow beside prompts, as a mixture of experts' are, and
+        where the host takes longer to launch a step than the GPU to run it.
         """
-        decodes, least = len(step.requests), MIXED_TOKENS
-        if self._clock.prompt_tokens_like_decodes(decodes, step.pairs) >= 2 * MIXED_TOKENS:
-            least = 2 * MIXED_TOKENS
-        wanted = max(least, 2 * decodes, self._backlog() // BACKLOG_STEPS)
+        decodes = len(step.requests)
+        like_decodes = self._clock.prompt_tokens_like_decodes(decodes, step.pairs)
+        nearly_free = min(like_decodes // MIXED_TOKENS * MIXED_TOKENS, _MOST_FREE_TOKENS)
+        wanted = max(nearly_free, 2 * decodes, self._backlog() // BACKLOG_STEPS)
         return ceil_div(wanted, MIXED_TOKENS) * MIXED_TOKENS
 
     def _backlog(self) -> int:

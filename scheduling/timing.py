@@ -5,6 +5,8 @@ import math
 from contracts.steps import StepCost
 
 STEP_SECONDS = 0.5
+# A worker takes about this long to receive and launch a step, however soon the GPU ends it.
+_LAUNCH_SECONDS = 0.005
 _DEADLINE_FACTOR = 4
 _SMOOTHING = 0.2
 
@@ -46,7 +48,8 @@ class StepClock:
         """How many tokens of a prompt take as long to compute as a step of these decodes."""
         if not self._decode_slowdown:
             return 0
-        return int(self._decode_slowdown * self.cost.seconds(tokens, pairs) / self.cost.per_token)
+        seconds = max(self._decode_slowdown * self.cost.seconds(tokens, pairs), _LAUNCH_SECONDS)
+        return int(seconds / self.cost.per_token)
 
     def pairs_in(self, seconds: float, tokens: int, scored: int) -> float:
         """The attention work that explains a step's time."""

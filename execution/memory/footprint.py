@@ -9,7 +9,6 @@ from contracts.hardware import DTYPE_BYTES
 from execution.rank_setup import RankSetup
 from modeling.weight_table import weight_table
 
-GRAPH_TOKENS = 1024  # larger steps keep the GPU busy for longer than launching them takes
 SWAP_STAGING_BYTES = 128 * 2**20
 _GRAPH_BYTES = 192 * 2**20  # the driver's own, for all of a worker's graphs
 _IDLE_BYTES = 900 * 2**20
@@ -48,8 +47,7 @@ def working_bytes(rank: RankSetup, footprint: Footprint) -> int:
         for layer in rank.model.layers_of(rank.shard)
     )
     if not settings.enforce_eager:
-        graph_tokens = min(GRAPH_TOKENS, rank.step_tokens)
-        each_worker += footprint.activations * graph_tokens // rank.step_tokens + _GRAPH_BYTES
+        each_worker += footprint.activations * rank.graph_tokens // rank.step_tokens + _GRAPH_BYTES
         if settings.enable_lora:  # Steps with adapters have graphs of their own.
             each_worker += _GRAPH_BYTES
     if settings.swap_space:

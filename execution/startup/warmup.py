@@ -215,7 +215,7 @@ def _possible_graphs(runner: Runner) -> list[tuple[int, int, int]]:
         (rows, 0, 1 if kind == "decode" else 2)
         for kind in limits
         if all(kind in group.graphs for group in groups)
-        for rows in graph_sizes(min(limits[kind], setup.step_tokens))
+        for rows in graph_sizes(min(limits[kind], setup.graph_tokens))
         if kind == "decode" or rows > 1
     ]
     decode_sizes = [rows for rows, _, count in graphs if count == 1]

@@ -78,10 +78,17 @@ def test_a_fault_inside_a_run_holds_up_the_innocent_for_a_few_steps_only():
     assert simulation.epoch == 3 and sum(steps_alone) <= 8 * 4
 
 
-@pytest.mark.parametrize(("token_seconds", "step_tokens"), [(2e-6, 512), (5e-7, 1024)])
-def test_slow_decodes_carry_a_larger_chunk_of_a_prompt(token_seconds, step_tokens):
-    simulation = decoding([100], blocks=300, cost=StepCost(1e-3, token_seconds, 1e-12))
-    simulation.submit([3] * 2000, 20, stops=())
+@pytest.mark.parametrize(
+    ("decode_seconds", "token_seconds", "step_tokens"),
+    [(9e-3, 2e-5, 512), (9e-3, 8e-6, 1024), (25e-3, 8e-6, 2048), (2e-3, 4e-6, 1024)],
+    ids=["dense", "slow decodes", "experts", "quicker than a launch"],
+)
+def test_the_chunk_beside_decodes_takes_about_as_long_as_they_do(
+    decode_seconds, token_seconds, step_tokens
+):
+    simulation = decoding([100], blocks=900, cost=StepCost(1e-3, token_seconds, 1e-12))
+    simulation.planner.clock.observe_decodes(1, 0, decode_seconds)
+    simulation.submit([3] * 3000, 20, stops=())
     assert len(simulation.plan().plan.tokens) == step_tokens
 
 

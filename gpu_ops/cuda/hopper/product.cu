@@ -4,7 +4,7 @@
 //   BITS, FP4      16, 8 for FP8, or 4 for int4 and FP4. With FP8 the tokens are FP8 too.
 //   GROUP          the inputs that share a factor
 //   BFLOAT         whether the model's 16-bit type is bfloat16
-//   TOKENS         the most tokens
+//   TOKENS         the tokens in a tile
 //   WIDTH, STAGES  the bytes of each row in a stage, and the stages
 //   RESIDENT       how many blocks fit on a processor
 //   PRODUCT, SUMS  the asynchronous instruction for so many tokens, and its operands
@@ -55,7 +55,7 @@ __device__ bool is_elected() {
 
 __device__ void fill_stages(
     Ring ring, const TensorMap& x, const TensorMap& weights, const TensorMap& factors, int row,
-    int begin, int end
+    int token, int begin, int end
 ) {
     auto copy_weights = [&](const Ring& ring, unsigned step) {
         ring.expect(FILLED_BYTES);
@@ -77,7 +77,7 @@ __device__ void fill_stages(
             ring.await_room();
             copy_weights(ring, step);
         }
-        ring.copy(x, 0, 0, 0, step * SLABS);
+        ring.copy(x, 0, 0, token, step * SLABS);
     }
 }
 
@@ -104,7 +104,10 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, RESIDENT) product
     extern __shared__ __align__(1024) float memory[];
     const unsigned base = __cvta_generic_to_shared(memory);
     const Ring ring{{base, base + STAGES * STAGE_BYTES}};
-    const int split = blockIdx.x % splits, first_row = blockIdx.x / splits * TEAM_ROWS;
+    // Tiles that share weights are neighbours, so all but one find them in the L2 cache.
+    const int tile = blockIdx.x / splits, token_tiles = (tokens + TOKENS - 1) / TOKENS;
+    const int first_row = tile / token_tiles * TEAM_ROWS, first_token = tile % token_tiles * TOKENS;
+    const int split = blockIdx.x % splits;
     const int begin = steps * split / splits, end = steps * (split + 1) / splits;
     if (threadIdx.x == 0) {
         ring.create();
@@ -120,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, RESIDENT) product
         for (int n = 0; n < TOKENS / 2; n++)
             memory[own_token(n) * PITCH + own_row(n / 2)] = sums[n];
     } else if (is_elected()) {
-        fill_stages(ring, x, weights, factors, first_row, begin, end);
+        fill_stages(ring, x, weights, factors, first_row, first_token, begin, end);
     }
     __syncwarp();
     await_inputs();
@@ -129,17 +132,17 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, RESIDENT) product
 
     // An item is four rows of each half, for one token.
     constexpr int QUADS = TEAM_ROWS / 4;
-    const unsigned items_begin = tokens * QUADS * split / splits;
-    const unsigned items_end = tokens * QUADS * (split + 1) / splits;
+    const int items = min(tokens - first_token, TOKENS) * QUADS;
+    const unsigned items_begin = items * split / splits, items_end = items * (split + 1) / splits;
 #pragma unroll 1
     for (unsigned item = items_begin + threadIdx.x; item < items_end; item += blockDim.x) {
-        const int token = item / QUADS, row = first_row + item % QUADS * 4;
+        const int token = first_token + item / QUADS, row = first_row + item % QUADS * 4;
         if (row >= half_outputs) continue;
-        Halves* target = (Halves*)(out + token * (gated ? 1 : 2) * half_outputs + row);
+        Halves* target = (Halves*)(out + token * (gated ? 1ll : 2ll) * half_outputs + row);
         Halves results[2] = {};
         if (onto) results[0] = target[0], results[1] = target[half_outputs / 4];
         float sums[2][4] = {};
-        const unsigned at = base + 4 * (token * PITCH + item % QUADS * 4);
+        const unsigned at = base + 4 * (item / QUADS * PITCH + item % QUADS * 4);
 #pragma unroll 4
         for (int other = 0; other < splits; other++)
             add_split(sums[0], at, other), add_split(sums[1], at + 4 * TEAM_ROWS, other);

@@ -35,19 +35,20 @@ class Kind(NamedTuple):
 
 
 class Form(NamedTuple):
-    tokens: int  # the most that it takes
+    tokens: int  # in a tile
     width: int = 128  # the bytes of each row's weights in a stage
     resident: int = 1  # blocks that fit on a processor
 
 
-# By the bits of a weight. These were the fastest on an H100. With more tokens, cuBLAS or the Triton
-# kernel is as fast. Unpacking needs every processor and many warps, which two blocks on each give.
+# By the bits of a weight. These were the fastest on an H100. Unpacking needs every processor and
+# many warps, which two blocks on each give.
 FORMS = {
     4: (Form(8, 128, 2), Form(16, 128, 2), Form(32, 64, 2), Form(64, 64, 2), Form(128, 64)),
     8: (Form(8), Form(16), Form(32), Form(64), Form(128)),
     16: (Form(8), Form(16), Form(32)),
 }
-MOST_TOKENS = max(forms[-1].tokens for forms in FORMS.values())
+# By the same. With more tokens cuBLAS is as fast, but it doesn't take FP8 with scales by block.
+MOST_TOKENS = {4: 1536, 8: 128, 16: 32}
 
 
 class Layout(NamedTuple):
@@ -97,7 +98,10 @@ def layout_for(x: Tensor, linear: Linear) -> Layout | None:
         return None
     if x.numel() == 0 or len(linear.weight) % 8 or inputs % (128 if kind.codes == "fp8" else 64):
         return None
-    return next((Layout(kind, form) for form in FORMS[kind.bits] if tokens <= form.tokens), None)
+    if tokens > MOST_TOKENS[kind.bits] and kind != Kind("fp8", BLOCK_INPUTS):
+        return None
+    forms = FORMS[kind.bits]
+    return Layout(kind, next((form for form in forms if tokens <= form.tokens), forms[-1]))
 
 
 def _kind_of(linear: Linear) -> Kind | None:
@@ -122,7 +126,8 @@ def multiply(
 ) -> None:
     (weight, bias, packing, *_), (tokens, inputs) = linear, x.shape
     kernel = _kernels(layout.kind, out.dtype)[layout.form]
-    tiles, steps = ceil_div(len(weight), _ROWS), ceil_div(inputs, layout.stage_inputs)
+    tiles = ceil_div(len(weight), _ROWS) * ceil_div(tokens, layout.form.tokens)
+    steps = ceil_div(inputs, layout.stage_inputs)
     splits = min(_most_splits(kernel, tiles, layout.form.resident), steps)
     weights = _weight_map(weight, layout)
     factors = _factor_map(packing.factors, layout) if packing else weights  # which go unread

@@ -235,7 +235,8 @@ extern "C" __global__ void __launch_bounds__(3 * TEAM, 1) tiles(
     const int* records = work + (1 + (spans ? 0 : work[0])) * RECORD;
     const int record_count = work[spans ? 0 : 1];
     const int team = __shfl_sync(~0u, threadIdx.x / TEAM, 0) - 1;
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    // If the next kernel started early, its blocks would crowd onto the first free processors.
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 
     if (team < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

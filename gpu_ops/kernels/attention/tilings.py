@@ -56,7 +56,9 @@ def span_tiling(gpu: Chip, head: Head, group: int, rows: int) -> Tiling:
         return Tiling(least, 32, 4 if least * head.nbytes <= 2**14 else 8, 3)
     if head.fp8:  # Decoding it takes registers and arithmetic.
         return Tiling(least, 64, 4, 3)
-    return Tiling(least, 32, 1, 5) if rows <= _FEW_ROWS else Tiling(least, 32, 2, 3)
+    # Few programs need many stages to keep memory busy. On smaller chips those leave room for few.
+    is_deep = rows <= _FEW_ROWS or (_is_large(gpu) and least == 16)
+    return Tiling(least, 32, 1, 5) if is_deep else Tiling(least, 32, 2, 3)
 
 
 def _is_large(gpu: Chip) -> bool:
