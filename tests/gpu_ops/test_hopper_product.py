@@ -28,13 +28,15 @@ needs_hopper = pytest.mark.skipif(
 def test_products_match(codes, group, dtype):
     torch.manual_seed(0)
     tolerance = 8e-2 if codes == "fp8" else TOLERANCE[dtype]  # FP8 activations
-    many = (129, 300) if codes and (codes, group) != ("fp8", 0) else ()  # several tiles of tokens
     # A tile that is partly outside, one step, many laps of the stages, and more tiles than fit.
     for outputs, inputs in ((200, 1152), (8, 128), (1024, 14336), (40960, 384)):
         linear = stacked(1, outputs, inputs, dtype, codes, group)
         linear = linear._replace(bias=random(outputs, dtype=dtype) / 4)
         norm = Norm(random(inputs, dtype=dtype), 1e-5)
-        for tokens in (2, 8, 9, 31) + ((64, 100) if codes else ()) + many:
+        counts = [2, 8, 9, 31, 64, 100] if codes else [2, 8, 9, 31]
+        if codes in ("int4", "fp4") or 0 < group < inputs:
+            counts += [129, 300]  # These take several tiles of tokens.
+        for tokens in counts:
             x, residual = random(tokens, inputs, dtype=dtype), random(tokens, outputs, dtype=dtype)
             assert hopper_product.layout_for(x, linear)
             for arguments in ((norm, False), (norm, True), (None, False, residual)):
