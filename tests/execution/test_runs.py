@@ -18,7 +18,9 @@ SAMPLINGS = [
 
 
 def outputs(folder, prompts, samplings, count, steps, **settings):
-    engine = LocalEngine(folder, DEVICE.type, num_scheduler_steps=steps, max_num_seqs=8, **settings)
+    """In float32, since a run cuts the attention otherwise, and 16 bits would round that apart."""
+    settings |= {"dtype": "float32", "num_scheduler_steps": steps, "max_num_seqs": 8}
+    engine = LocalEngine(folder, DEVICE.type, **settings)
     launch, runs = engine.runner.launch, []
     engine.runner.launch = lambda plan: runs.append(plan.steps) or launch(plan)
     for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
@@ -43,9 +45,7 @@ def test_a_run_crosses_into_the_next_dual_chunk(tmp_path):
 
 @needs_gpu
 def test_a_run_through_graphs_with_long_contexts_and_a_shared_prefix(tmp_path):
-    """In float32, so that cutting the attention otherwise can't change a token."""
     shared = models.random_tokens(3500)
     prompts = [shared + models.random_tokens(100 + n, seed=n + 1) for n in range(7)]
     case = models.write_model(tmp_path, "llama"), prompts, [Sampling()] * 7, 40
-    options = {"dtype": "float32", "blocks": 2000}
-    assert outputs(*case, steps=16, **options) == outputs(*case, steps=1, **options)
+    assert outputs(*case, steps=16, blocks=2000) == outputs(*case, steps=1, blocks=2000)

@@ -22,6 +22,9 @@ from modeling.parallel.collectives import Collectives
 from scheduling.planner import Planner
 from scheduling.timing import StepClock
 
+# Nothing unpins memory, so if it were freed, the next region at its address couldn't be pinned.
+PINNED = []
+
 
 def fill_slot(store, slot):
     store.adapters.add_image(slot.digest, slot.adapter.weights)
@@ -47,6 +50,7 @@ class LocalEngine:
             host = Region.allocate({"blocks": tier}, torch.device("cpu"))
             if device == "cuda":
                 host.pin()
+                PINNED.append(host)
             runner.swapper = Swapper(runner.pool, host.tensors["blocks"])
         warmup.capture_graphs(runner)
         clock = StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0)

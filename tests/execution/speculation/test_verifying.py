@@ -45,14 +45,14 @@ class Guesser(Drafter):
 
     def propose(self, drafting):
         numbers = {r.slot: number for number, r in self.engine.planner.queues.running.items()}
-        drafts = []
-        positions = drafting.moved_on(drafting.positions, DEVICE).tolist()
+        drafts, device = [], self.engine.runner.device
+        positions = drafting.moved_on(drafting.positions, device).tolist()
         for slot, position in zip(drafting.slots, positions, strict=True):
             right = self.texts[numbers[slot]][position + 1 :] + [0] * drafting.depth
             wrong = [self.rng.randrange(models.VOCAB) for _ in range(drafting.depth)]
             drafts.append([w if self.rng.random() < 0.25 else r for r, w in zip(right, wrong)])  # noqa: B905
         found = np.array([self.rng.random() < 0.9 for _ in drafts])
-        return torch.tensor(drafts, dtype=torch.int32, device=DEVICE).T, found
+        return torch.tensor(drafts, dtype=torch.int32, device=device).T, found
 
 
 def engine_for(folder, **settings):
