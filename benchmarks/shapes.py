@@ -29,7 +29,9 @@ def shape(family, layers, hidden, heads, kv_heads, intermediate_size, vocab, con
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-INT4 = {"quantization_config": GPTQ}
+# With no checkpoint to look at and no such list, vLLM would leave every matrix in 16 bits.
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+INT4 = {"quantization_config": GPTQ | {"modules_in_block_to_quantize": [PROJECTIONS]}}
 DUAL_CHUNK = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
 LLAMA_8B = shape("Llama", 32, 4096, 32, 8, 14336, 128256, 131072, 5e5)
 EXPERTS_30B = {
