@@ -227,8 +227,7 @@ class Batcher:
         Larger ones do where decodes are slow beside prompts, as a mixture of experts' are, and
         where the host takes longer to launch a step than the GPU to run it.
         """
-        decodes = len(step.requests)
-        like_decodes = self._clock.prompt_tokens_like_decodes(decodes, step.pairs)
+        decodes, like_decodes = len(step.requests), self._clock.prompt_tokens_like_decodes()
         nearly_free = min(like_decodes // MIXED_TOKENS * MIXED_TOKENS, _MOST_FREE_TOKENS)
         wanted = max(nearly_free, 2 * decodes, self._backlog() // BACKLOG_STEPS)
         return ceil_div(wanted, MIXED_TOKENS) * MIXED_TOKENS

@@ -205,6 +205,9 @@ class Planner:
         if step.plan.images:
             return  # The tower's share of the time is not known.
         tokens = len(step.plan.tokens)
+        if step.plan.decodes and not step.scored:
+            prompts = tokens - step.plan.decodes, step.pairs - step.decode_pairs
+            self.clock.observe_decodes_share(seconds, *prompts)
         if step.plan.decodes == tokens:
             self.clock.observe_decodes(tokens, step.pairs, seconds)
             if self.drafting:

@@ -26,6 +26,7 @@ class Step:
     plan: StepPlan
     requests: list[RunningRequest] = field(default_factory=list)  # one for each chunk
     pairs: float = 0.0  # its attention work, as `StepCost.pairs` counts it
+    decode_pairs: float = 0.0  # the decodes' part of that
     scored: int = 0  # prompt tokens whose log-probabilities it computes
     state_copies: int = 0  # to and from snapshots
     seconds: float = 0.0  # predicted
@@ -66,7 +67,7 @@ class Step:
         plan.sampled = array("i", range(count))
         self.requests = decodes
         # A token's attention work is linear in its position, so the mean position gives the sum.
-        self.pairs = count * StepCost.pairs(sum(plan.starts) / count, 1)
+        self.pairs = self.decode_pairs = count * StepCost.pairs(sum(plan.starts) / count, 1)
 
     def add_chunk(self, running: RunningRequest, count: int) -> None:
         """Add the request's next `count` known tokens."""

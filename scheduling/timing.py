@@ -20,6 +20,7 @@ class StepClock:
         self._slowdown = 1.0
         # Decodes replay a CUDA graph, so they may be much quicker than the model says.
         self._decode_slowdown: float | None = None
+        self._decodes_share = 0.0  # the seconds of their step that its prompts don't explain
 
     def predict(self, tokens: int, pairs: float, scored: int = 0, copies: int = 0) -> float:
         computing = self._slowdown * self.cost.seconds(tokens, pairs, scored)
@@ -44,12 +45,16 @@ class StepClock:
             return 0
         return int(seconds / (self._decode_slowdown * self.cost.seconds(tokens, pairs)))
 
-    def prompt_tokens_like_decodes(self, tokens: int, pairs: float) -> int:
-        """How many tokens of a prompt take as long to compute as a step of these decodes."""
-        if not self._decode_slowdown:
-            return 0
-        seconds = max(self._decode_slowdown * self.cost.seconds(tokens, pairs), _LAUNCH_SECONDS)
-        return int(seconds / self.cost.per_token)
+    def observe_decodes_share(
+        self, seconds: float, prompt_tokens: int, prompt_pairs: float
+    ) -> None:
+        """Of any step with decodes. In a burst, none is without prompts for a long while."""
+        prompts = self.cost.per_token * prompt_tokens + self.cost.per_pair * prompt_pairs
+        self._decodes_share = seconds - prompts
+
+    def prompt_tokens_like_decodes(self) -> int:
+        """How many tokens of a prompt take as long to compute as the latest decodes took."""
+        return int(max(self._decodes_share, _LAUNCH_SECONDS) / self.cost.per_token)
 
     def pairs_in(self, seconds: float, tokens: int, scored: int) -> float:
         """The attention work that explains a step's time."""

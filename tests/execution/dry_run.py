@@ -201,7 +201,8 @@ def serve(runner, waves):
     """Returns how many steps it took."""
     setup, rng, numbers, steps = runner.setup, random.Random(0), itertools.count(), 0
     clock = StepClock(StepCost(1e-3, 1e-6, 1e-12), 1.0)
-    clock.observe = clock.observe_decodes = lambda *times: None  # The same steps on any host.
+    # With no times observed, it takes the same steps on any host.
+    clock.observe = clock.observe_decodes = clock.observe_decodes_share = lambda *times: None
     planner = Planner(setup.settings, BlockPool(BLOCKS, 0), clock, setup.cache_groups)
     launched = deque()
     lone_token = Submission(next(numbers), array("i", [0]), 2, SAMPLINGS[0])

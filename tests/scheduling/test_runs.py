@@ -1,5 +1,6 @@
 """How long a run of decodes is. The property tests check that runs change no answer."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -87,9 +88,22 @@ def test_the_chunk_beside_decodes_takes_about_as_long_as_they_do(
     decode_seconds, token_seconds, step_tokens
 ):
     simulation = decoding([100], blocks=900, cost=StepCost(1e-3, token_seconds, 1e-12))
-    simulation.planner.clock.observe_decodes(1, 0, decode_seconds)
+    simulation.planner.clock.observe_decodes_share(decode_seconds, 0, 0)
     simulation.submit([3] * 3000, 20, stops=())
     assert len(simulation.plan().plan.tokens) == step_tokens
+
+
+def test_a_burst_gets_larger_chunks_once_its_decodes_turn_slow():
+    """A few decodes read few experts, so their time says nothing of a crowd's."""
+    simulation = decoding([100], blocks=900, cost=StepCost(1e-3, 1e-5, 1e-12))
+    simulation.submit([3] * 6000, 20, stops=())
+    sizes = []
+    for decodes_seconds in 0.003, 0.025, 0.003, 0.003:
+        sizes.append(len(simulation.plan().plan.tokens))
+        seconds = decodes_seconds + 1e-5 * sizes[-1]
+        simulation.results[0] = replace(simulation.results[0], seconds=seconds)
+        simulation.commit()
+    assert sizes == [512, 512, 2048, 512]
 
 
 @pytest.mark.parametrize(("run_seconds", "calls"), [(0.010, 3), (0.030, 6)])
