@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from execution.rank_setup import NARROW_GRAPH_TOKENS
+from execution.rank_setup import GRAPH_TOKENS, NARROW_GRAPH_TOKENS
 
 # Small products take as long as reading their weights, so padding them is nearly free.
-_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, *range(96, 257, 32), *range(320, 1025, 64)]
-_SIZES += range(1152, NARROW_GRAPH_TOKENS + 1, 128)
+_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, *range(96, 257, 32), *range(320, GRAPH_TOKENS + 1, 64)]
+_SIZES += range(GRAPH_TOKENS + 128, NARROW_GRAPH_TOKENS + 1, 128)
 
 
 def graph_sizes(limit: int) -> list[int]:

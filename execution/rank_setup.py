@@ -19,7 +19,7 @@ from modeling.weight_table import weight_shapes, weight_table
 
 # Larger steps keep the GPU busy for longer than launching them takes, so they need no CUDA graph.
 # A narrow model's layers end sooner.
-_GRAPH_TOKENS, NARROW_GRAPH_TOKENS = 1024, 2048
+GRAPH_TOKENS, NARROW_GRAPH_TOKENS = 1024, 2048
 _NARROW_HIDDEN_SIZE = 3072
 _KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
@@ -59,7 +59,7 @@ class RankSetup:
     def graph_tokens(self) -> int:
         """The most tokens in a step that replays a graph."""
         is_narrow = self.model.hidden_size <= _NARROW_HIDDEN_SIZE
-        return min(NARROW_GRAPH_TOKENS if is_narrow else _GRAPH_TOKENS, self.step_tokens)
+        return min(NARROW_GRAPH_TOKENS if is_narrow else GRAPH_TOKENS, self.step_tokens)
 
     @property
     def group_attention(self) -> dict[int, AttentionDescription]:

@@ -49,7 +49,7 @@ class StepClock:
         self, seconds: float, prompt_tokens: int, prompt_pairs: float
     ) -> None:
         """Of any step with decodes. In a burst, none is without prompts for a long while."""
-        prompts = self.cost.per_token * prompt_tokens + self.cost.per_pair * prompt_pairs
+        prompts = self.cost.seconds(prompt_tokens, prompt_pairs) - self.cost.fixed
         self._decodes_share = seconds - prompts
 
     def prompt_tokens_like_decodes(self) -> int:

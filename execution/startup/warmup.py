@@ -210,7 +210,7 @@ def _possible_graphs(runner: Runner) -> list[tuple[int, int, int]]:
     if not runner.decoder.fits_graphs:
         return []
     setup, groups = runner.setup, runner.groups.values()
-    limits = {"decode": setup.settings.max_decodes, "mixed": setup.step_tokens}
+    limits = {"decode": setup.settings.max_decodes, "mixed": setup.graph_tokens}
     graphs = [
         (rows, 0, 1 if kind == "decode" else 2)
         for kind in limits

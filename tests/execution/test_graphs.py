@@ -49,9 +49,7 @@ def agree_among(groups, collectives):
     groups = dict(enumerate(groups))
     backends = [group.backend for group in attention_groups(groups).values()]
     runner = SimpleNamespace(
-        setup=SimpleNamespace(
-            step_tokens=4, graph_tokens=4, context=99, settings=SimpleNamespace(max_decodes=2)
-        ),
+        setup=SimpleNamespace(graph_tokens=4, context=99, settings=SimpleNamespace(max_decodes=2)),
         collectives=collectives,
         backends={backend.setup: type(backend).__name__ for backend in backends},
         decoder=SimpleNamespace(fits_graphs=True),
