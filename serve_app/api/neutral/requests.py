@@ -52,6 +52,10 @@ class ResponseFormat(Fields):
     strict: bool = False
 
 
+_CONSTRAINT_KINDS = ("json", "json_schema", "schema", "json_object", "regex", "choice", "grammar")
+_IDLE_OPTIONS = ("disable_any_whitespace", "disable_fallback", "_backend", "_backend_was_auto")
+
+
 class StructuredOutputs(Fields):
     json_schema: dict[str, Any] | str | None = Field(
         default=None, validation_alias=AliasChoices("json", "json_schema", "schema")
@@ -63,6 +67,17 @@ class StructuredOutputs(Fields):
     whitespace_pattern: str | None = None
     structural_tag: Any = None
     disable_additional_properties: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misspelling(cls, given: Any) -> Any:
+        """Unknown fields are ignored, but if they are all it has, a constraint was meant."""
+        if isinstance(given, dict) and not any(given.get(kind) for kind in _CONSTRAINT_KINDS):
+            for name, value in given.items():
+                if value and name not in cls.model_fields and name not in _IDLE_OPTIONS:
+                    kinds = "json, json_object, regex, choice or grammar"
+                    raise ValueError(f"it takes {kinds}, and not {name!s:.50}")
+        return given
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 
 from contracts.errors import RequestError
 from serve_app.api.neutral.requests import GenerationRequest
 from serve_app.text.conversation import Function
 from serve_app.text.grammars.call_grammars import AnswerGrammars
+from serve_app.text.grammars.forcing import may_force, without_forcing
 from serve_app.text.grammars.json_schemas import Schema, keywords_in
 from serve_app.text.grammars.rules import LONGEST_GRAMMAR, literal
 
@@ -20,11 +21,12 @@ _COMPILE_SECONDS = 5.0
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 # llguidance's errors give a place in the grammar, and quote its lines. The client never saw those.
 _QUOTED_GRAMMAR = re.compile(r"^(at )?\d+\(\d+\): |^ *\d+ \| .*(\n *\^ *$)?", re.MULTILINE)
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Compiled:
-    grammar: str | None = None
+    grammar: str | None = None  # in Lark
     unenforced: list[str] = field(default_factory=list)  # keywords of the request's schemas
     is_free_text: bool = False  # but for any calls in it
     is_json: bool = False  # unless the answer is calls
@@ -61,7 +63,11 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(2, "grammars")
 
     async def compile(self, body: GenerationRequest, calling: Calling | None = None) -> Compiled:
-        answer = None if calling and calling.required else _answer_constraint(body)
+        answer, set_aside = _answer_constraint(body), []
+        if answer and calling and calling.required:
+            # A JSON format is for answers that are not calls, but the other kinds are for any text.
+            set_aside = [] if answer.kind == "json" else [answer.field]
+            answer = None
         if not (answer or (calling and _needs_grammar(calling))):
             return Compiled()
         whitespace = body.structured_outputs.whitespace_pattern or body.guided_whitespace_pattern
@@ -70,7 +76,11 @@ class GrammarCompiler:
 
         def compile_() -> Compiled:
             loop.call_soon_threadsafe(started.set)
-            return self._compile(answer, calling, whitespace)
+            compiled = self._compile(answer, calling, whitespace)
+            asked = answer.value if answer else None, compiled.parameters
+            if compiled.grammar and not may_force(body, asked, self._tokenizer):
+                compiled = replace(compiled, grammar=without_forcing(compiled.grammar))
+            return replace(compiled, unenforced=compiled.unenforced + set_aside)
 
         compiling = loop.run_in_executor(self._threads, compile_)
         try:
@@ -92,10 +102,7 @@ class GrammarCompiler:
     ) -> Compiled:
         if answer and answer.kind != "json":
             # Such a grammar describes the whole text, with any calls in it.
-            if answer.kind == "choice":
-                grammar = f"start: {' | '.join(map(literal, answer.value))}"
-            else:
-                grammar = grammar_from(answer.kind, answer.value)
+            grammar = _as_lark(answer)
             self._warnings(grammar)
             return Compiled(grammar, ["tools"] if calling and _needs_grammar(calling) else [])
 
@@ -168,6 +175,15 @@ class GrammarCompiler:
         return matcher.get_grammar_warnings()
 
 
+def _as_lark(constraint: _Constraint) -> str:
+    if constraint.kind == "choice":
+        return f"start: {' | '.join(map(literal, constraint.value))}"
+    if constraint.kind == "regex":
+        return f"start: /{regex_to_lark(constraint.value, use_ascii='')}/"
+    text = constraint.value.removeprefix("\N{BYTE ORDER MARK}")
+    return text if _LARK_START.search(text) else grammar_from("gbnf", text)
+
+
 def _within_limit(grammar: str) -> str:
     if len(grammar) > LONGEST_GRAMMAR:
         raise ValueError(f"it is longer than {LONGEST_GRAMMAR} characters")
@@ -219,6 +235,6 @@ def _response_format(body: GenerationRequest) -> _Constraint:
     if form.type == "text" and schema:
         raise RequestError(f"{name} has a schema, but its type is text.", param=name)
     if form.type == "json_schema" and form.bare_schema is None and form.json_schema is None:
-        raise RequestError(f"{name} needs its json_schema.", param=name)
+        raise RequestError(f"{name} needs its schema.", param=name)
     without_schema = {"text": None, "json_object": {"type": "object"}, "json_schema": True}
     return _Constraint(name, "json", schema or without_schema[form.type], form.strict)

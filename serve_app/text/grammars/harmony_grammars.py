@@ -50,12 +50,11 @@ class HarmonyGrammars:
         return self._free_text(rules, _call(rules, name, f"{_TEXT}?") if may_call else None)
 
     def around(self, grammar: str) -> str:
-        """A thought, and then the final message, held to a grammar in any of llguidance's forms."""
-        is_lark = not grammar.lstrip().startswith("{")
-        first, *others = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
-        rules, name = self._new_rules(), first.get("name") or _ANSWER
-        outer = self._after_thought(rules, _final(rules, f"@{name}"))
-        return json.dumps({"grammars": [{"lark_grammar": outer}, first | {"name": name}, *others]})
+        """A thought, and then the final message, held to a Lark grammar."""
+        rules = self._new_rules()
+        outer = self._after_thought(rules, _final(rules, f"@{_ANSWER}"))
+        inner = {"name": _ANSWER, "lark_grammar": grammar}
+        return json.dumps({"grammars": [{"lark_grammar": outer}, inner]})
 
     def _new_rules(self) -> Rules:
         return Rules(self._token_id, HARMONY.markers)

@@ -23,7 +23,12 @@ _HOLD_SCHEMAS = (
 )
 # Even a lenient llguidance fails on some sound values of these, such as a regex that looks ahead.
 _FRAGILE = {"pattern": "string", "patternProperties": "object", "multipleOf": "number"}
-_BEYOND_LLGUIDANCE = re.compile("not supported|not disjoint|too many digits")
+_FRAGILE |= dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "number")
+_BEYOND_LLGUIDANCE = re.compile(
+    "not supported|not disjoint|too many digits|Failed to generate regex|nested parentheses"
+    # JavaScript's regexes allow a bare `[` in a class, a bare `{`, and a needless backslash.
+    "|unclosed character class|expects a valid decimal|unrecognized escape"
+)
 
 _REFERENCE = re.compile(r'"\$ref": "([^"]*)"')
 _TO_DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%\\]+)")

@@ -55,8 +55,14 @@ class Request:
         self.compiled = asyncio.run(GrammarCompiler(self._tokenizer).compile(body, calling))
 
     def allows(self, text):
+        return self._takes(self._codec.encode(text).ids)
+
+    def allows_by_letter(self, text):
+        return self._takes([token for letter in text for token in self._codec.encode(letter).ids])
+
+    def _takes(self, tokens):
         matcher = LLMatcher(self._tokenizer, self.compiled.grammar, log_level=0)
-        for token in [*self._codec.encode(text).ids, models.END]:
+        for token in [*tokens, models.END]:
             if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
                 return False
             matcher.consume_token(token)
@@ -128,6 +134,12 @@ def schema_of(annotation):
         ({"type": "string", "pattern": r"^(?!\.)\w+$"}, "pattern", '"a"'),
         ({"type": "object", "patternProperties": {"^a": {}, "b": {}}}, "patternProperties", "{}"),
         ({"type": "object", "required": True}, "required", "{}"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 9}, "minimum", "-5"),
+        ({"type": "number", "minimum": 0, "maximum": 3.4e38}, "maximum", "1.5"),
+        ({"type": "number", "exclusiveMinimum": 1e-300}, "exclusiveMinimum", "1.5"),
+        ({"type": "string", "pattern": r"^[^\s[]+$"}, "pattern", '"a"'),
+        ({"type": "string", "pattern": "^{{.*}}$"}, "pattern", '"{{a}}"'),
+        ({"type": "string", "pattern": r"^\é$"}, "pattern", '"é"'),
     ],
 )
 def test_what_cannot_be_enforced_is_named_and_refused_only_if_strict(schema, keyword, fits):
@@ -172,6 +184,12 @@ class TestCallsInTheModelsOwnForm:
         assert request.allows(call) and request.allows(f"\n\n{call}")
         assert not any(map(request.allows, ["", f"So: {call}", call.replace("book", "cook")]))
 
+    def test_their_fixed_text_keeps_the_tokenizers_own_tokens(self, form, call, marker_tokens):
+        for choice in ("auto", "required"):
+            tools = [tool("book", strict=True)]
+            request = Request(form, marker_tokens, tools=tools, tool_choice=choice)
+            assert "no_forcing" not in request.compiled.grammar
+
     def test_a_strict_tool_is_enforced_within_free_text(self, form, call, marker_tokens):
         request = Request(form, marker_tokens, tools=[tool("book", strict=True)])
         assert all(map(request.allows, ["", "a < b\n[1]", '{"name": "Ada"}', call, f"So: {call}"]))
@@ -198,3 +216,54 @@ def test_ordinary_tools_need_no_grammar():
 def test_whitespace_follows_the_pattern():
     request = Request(structured_outputs={"json": DAYS, "whitespace_pattern": r"\n"})
     assert request.allows('{\n"days":3\n}') and not request.allows('{"days": 3}')
+
+
+@pytest.mark.parametrize(
+    ("form", "fields", "text"),
+    [
+        ("hermes", {"guided_choice": ["a<tool_call>b"]}, "a<tool_call>b"),
+        ("hermes", {"guided_regex": "<think>[a-z]</think>"}, "<think>a</think>"),
+        ("hermes", {"guided_json": {"const": "</think>"}}, '"</think>"'),
+        ("hermes", {"guided_grammar": 'root ::= "<think>" [a-z]'}, "<think>a"),
+        ("mistral", {"guided_regex": r"\[TOOL_CALLS\]a"}, "[TOOL_CALLS]a"),
+    ],
+)
+def test_fixed_text_may_spell_a_special_token(form, fields, text):
+    request = Request(form, marker_tokens=True, **fields)
+    assert request.allows_by_letter(text) and not request.allows_by_letter(text[:-1])
+
+
+@pytest.mark.parametrize("forbidding", [{"allowed_token_ids": [5]}, {"bad_words": ["ab"]}])
+def test_fixed_text_may_go_around_a_forbidden_token(monkeypatch, forbidding):
+    codec = models.byte_tokenizer()
+    codec.add_tokens(["ab"])
+    monkeypatch.setattr(models, "byte_tokenizer", lambda: codec)
+    assert not Request(guided_choice=["ab"]).allows_by_letter("ab")
+    assert Request(guided_choice=["ab"], **forbidding).allows_by_letter("ab")
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: "yes" | "no"',
+        '?start: answer\r\nanswer: "yes" | "no"\r\n',
+        '\N{BYTE ORDER MARK}root ::= "yes" | "no"\r\n',
+        '\N{BYTE ORDER MARK}start: "yes" | "no"',
+    ],
+)
+def test_a_grammar_is_in_lark_or_gbnf(grammar):
+    request = Request(guided_grammar=grammar)
+    assert request.allows("yes") and not request.allows("maybe")
+
+
+def test_a_constraint_that_a_forced_call_sets_aside_is_named():
+    forced = {"tools": [tool("book")], "tool_choice": "required"}
+    request = Request(**forced, guided_choice=["a"])
+    assert request.allows(HERMES_CALL) and request.compiled.unenforced == ["guided_choice"]
+    assert not Request(**forced, response_format={"type": "json_object"}).compiled.unenforced
+
+
+def test_a_misspelled_constraint_is_refused():
+    assert "and not choices" in refusal(structured_outputs={"choices": ["a"]})
+    idle = {"disable_any_whitespace": True, "json": None, "other": False}
+    assert Request(structured_outputs=idle).compiled.grammar is None

@@ -215,3 +215,13 @@ def test_harmony_refuses_what_its_prompt_leaves_no_room_for(model_of):
         model.ask(tools=TOOLS, **continued)
     with pytest.raises(RequestError, match="add_generation_prompt"):
         model.ask(response_format=DAYS, add_generation_prompt=False)
+
+
+def test_a_choice_in_harmony_may_spell_a_marker(model_of):
+    model = model_of("gpt-oss")
+    follower, allowed = model.ask(guided_choice=["a<|end|>"]).follow()
+    pieces = ["<|channel|>final<|message|>", *"a<|end|>"]
+    for token in [token for piece in pieces for token in model.text.encode(piece, False)]:
+        assert token in allowed()
+        follower.take(token)
+    assert models.END in allowed()
