@@ -40,7 +40,7 @@ def hub_token(value: Any) -> Any:
     """An HTTP library would refuse any other characters, in an error that quotes the token."""
     if str(value).lower() == "true":
         return None  # It is vLLM's way to ask for the saved token, which is the default here.
-    if isinstance(value, str) and not re.fullmatch(r"[!-~]*", value.strip()):
+    if isinstance(value, str) and not re.fullmatch(r"[!-~]*", stripped(value)):
         raise ValueError("it has spaces or unusual characters")
     return stripped(value) or None
 
@@ -50,7 +50,8 @@ def lower(value: Any) -> Any:
 
 
 def stripped(value: Any) -> Any:
-    return value.strip() if isinstance(value, str) else value
+    """A key that was read from a file may bring that file's line ending and BOM."""
+    return value.removeprefix("\N{BYTE ORDER MARK}").strip() if isinstance(value, str) else value
 
 
 def dtype(value: Any) -> Any:
@@ -156,7 +157,7 @@ def lora_modules(value: Any) -> Any:
 def tenant_keys(value: Any) -> Any:
     """No message may quote a value, since any of them might be a key."""
     try:
-        tenants = from_json(value)
+        tenants = from_json(stripped(value))
     except ValueError:
         tenants = None
     if not isinstance(tenants, dict):
@@ -164,11 +165,11 @@ def tenant_keys(value: Any) -> Any:
     if not all(re.fullmatch(r"[\w.@-]{1,64}", str(name), re.ASCII) for name in tenants):
         raise ValueError("a name is up to 64 letters, digits and any of _.@-")
     keys = [key for given in tenants.values() for key in listed(given) or [None]]
-    if not all(isinstance(key, str) and key.strip() for key in keys):
+    if not all(isinstance(key, str) and stripped(key) for key in keys):
         raise ValueError("each name needs a key, which is text in quotes")
-    if len({key.strip() for key in keys}) < len(keys):
+    if len(set(map(stripped, keys))) < len(keys):
         raise ValueError("a key is given twice")
-    return {name: [key.strip() for key in listed(given)] for name, given in tenants.items()}
+    return {name: [stripped(key) for key in listed(given)] for name, given in tenants.items()}
 
 
 def full_path(path: str) -> str:

@@ -12,7 +12,7 @@ from contracts.errors import RequestError, StartupError
 from contracts.logs import configure_logging
 from contracts.model_list import parse_models
 from contracts.settings import key_from_environment, parse_settings
-from serve_app.cli.flags import Parser, given_settings, size
+from serve_app.cli.flags import Parser, given_settings, port, size
 
 
 class _PrintVersion(argparse.Action):
@@ -43,7 +43,7 @@ def engine_parser(command: str, description: str) -> Parser:
     """These commands take the same flags, so that one launch line suits them all."""
     parser = Parser(f"stillup {command}", description)
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
-    parser.add_argument("--port", type=int, default=8000, help="Default: %(default)s.")
+    parser.add_argument("--port", type=port, default=8000, help="Default: %(default)s.")
     parser.add_argument(
         "--ray-address",
         default=os.environ.get("RAY_ADDRESS"),
@@ -66,6 +66,7 @@ def _serve(words: Sequence[str]) -> None:
 def _plan(words: Sequence[str]) -> None:
     from serve_app.cli import plan_command
     from serve_app.embeddings.selection import check_encoder, is_encoder
+    from serve_app.front_door import tls
 
     parser = engine_parser("plan", "Show each GPU's shard, memory and attention. Loads no weights.")
     parser.add_argument("--gpus", help="GPUs to plan for, such as 4x2080ti:22 or a100:80,v100:32.")
@@ -83,6 +84,8 @@ def _plan(words: Sequence[str]) -> None:
     if flags.gpus and not (values["tensor_parallel_size"] or values["pipeline_parallel_size"]):
         values |= plan_command.parallelism_for(plan_command.imagined_gpus(flags.gpus))
     settings = parse_settings(values)
+    if not (flags.yaml or flags.ray_address):
+        tls.check_files(settings)
     if flags.yaml:
         print(plan_command.serve_config(settings, flags.host, flags.port), end="")
     elif is_encoder(settings):
@@ -118,7 +121,7 @@ def _status(words: Sequence[str]) -> None:
     parser = Parser("stillup status", "Show a running server's actors, load and incidents.")
     parser.add_argument("url", nargs="?", help="Default: made of --host and --port.")
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
-    parser.add_argument("--port", type=int, default=8000, help="Default: %(default)s.")
+    parser.add_argument("--port", type=port, default=8000, help="Default: %(default)s.")
     parser.add_argument(
         "--api-key",
         default=key_from_environment(),

@@ -4,11 +4,11 @@ import argparse
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, get_origin
+from typing import Annotated, Any, NoReturn, get_origin
 
 import orjson
 import yaml
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from contracts.errors import StartupError
 from contracts.settings import Settings, Size, explain_unknown, setting_name
@@ -90,6 +90,10 @@ def size(word: str) -> int:
     return TypeAdapter(Size).validate_python(word)
 
 
+def port(word: str) -> int:
+    return TypeAdapter(Annotated[int, Field(ge=0, lt=2**16)]).validate_python(word)
+
+
 def json_list(word: str) -> list[Any]:
     return TypeAdapter(list[Any]).validate_json(word)
 
@@ -149,12 +153,17 @@ def _config_words(path: Path) -> Iterator[str]:
         written = as_written.get(name, value)
         if setting_name(name) == "config":
             raise StartupError(f"{path} names another config file. Put all the flags in one.")
+        if written == "" and setting_name(name) in ("api_key", "tenant_keys"):
+            # A template leaves that when its variable is unset, and the server would be open.
+            raise StartupError(f"In {path}, {name} is blank. Fill it in, or remove the line.")
         if isinstance(value, dict) or setting_name(name) == "models":
             yield f"--{name}={orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode()}"
         elif isinstance(value, list):
             if len(value) > 1 and setting_name(name) in Settings.model_fields.keys() - _LISTS:
                 raise StartupError(f"In {path}, {name} takes one value, not a list.")
-            yield from [f"--{name}", *map(str, written)] if value else []
+            # argparse would take a key that begins with a dash for a flag. Keys are stripped later.
+            padding = " " if setting_name(name) == "api_key" else ""
+            yield from [f"--{name}", *(f"{padding}{item}" for item in written)] if value else []
         elif value is not None:
             yield f"--{name}={value if _is_switch(name) else written}"
 

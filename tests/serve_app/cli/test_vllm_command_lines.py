@@ -225,6 +225,7 @@ def test_spellings():
         ("M --enforce-eager=maybe", "true or false"),
         ("M --gpu-memory-utilization 90", "gpu_memory_utilization can't be '90'"),
         ("M --hf-overrides {", "hf_overrides"),
+        ("M --port 99999", "invalid port value"),
         ("--dtype half", "Name a model"),
         ("M -dpl 2", "Give --data-parallel-size alone"),
         ("M --no-scheduler-reserve-full-isl", "a vLLM setting that Stillup doesn't have"),
@@ -299,6 +300,8 @@ def test_nested_values_in_a_config_file(tmp_path):
         ("config: other.yaml", "names another config file"),
         ("kv-cache-memory-bytes: 4GB", "a size such as 32k or 4G"),
         ("seed:\N{NO-BREAK SPACE}1\ndtype: half", "no-break spaces"),
+        ("api-key: \nseed: 1", "api-key is blank"),
+        ("TENANT_KEYS:", "TENANT_KEYS is blank"),
     ],
 )
 def test_a_mistake_in_a_config_file_is_named(tmp_path, text, message):
@@ -307,9 +310,25 @@ def test_a_mistake_in_a_config_file_is_named(tmp_path, text, message):
         parse(f"M --config {path}")
 
 
-def test_a_key_loses_the_line_ending_of_the_file_that_it_came_from(monkeypatch):
-    monkeypatch.setenv("STILLUP_API_KEY", "secret\r\n")
-    assert [key.get_secret_value() for key in parse("M").api_key] == ["secret"]
+@pytest.mark.parametrize("saved", ["{}\r\n", "\N{BYTE ORDER MARK}{}\r"])
+def test_a_key_loses_the_marks_of_the_file_that_it_came_from(monkeypatch, saved):
+    monkeypatch.setenv("STILLUP_API_KEY", saved.format("secret"))
+    monkeypatch.setenv("STILLUP_TENANT_KEYS", saved.format('{"search": "other"}'))
+    settings = parse("M")
+    keys = *settings.api_key, *settings.tenant_keys["search"]
+    assert [key.get_secret_value() for key in keys] == ["secret", "other"]
+
+
+def test_a_key_in_a_config_file_may_begin_with_a_dash(tmp_path):
+    (path := tmp_path / "flags.yaml").write_text('api-key: ["-a_b", "--c_d", e]')
+    keys = parse(f"M --config {path}").api_key
+    assert [key.get_secret_value() for key in keys] == ["-a_b", "--c_d", "e"]
+
+
+def test_a_plan_checks_the_certificate(tmp_path):
+    (path := tmp_path / "cert.pem").write_text("no certificate")
+    with pytest.raises(SystemExit, match="in PEM"):
+        main(["plan", "M", "--ssl-certfile", str(path)])
 
 
 def test_the_yaml_of_a_plan_has_the_same_settings(capsys):
