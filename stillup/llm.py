@@ -86,6 +86,8 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
+        if isinstance(messages, str | Mapping):
+            raise RequestError("A conversation must be a list of messages.", param="messages")
         is_one = len(messages) > 0 and isinstance(messages[0], Mapping)
         chats: Sequence[Any] = [messages] if is_one else messages
 

@@ -136,7 +136,11 @@ class Message(Fields):
             if isinstance(part, Mark):
                 texts.append(part)
                 continue
+            if isinstance(part, str):
+                part = {"text": part}
             kind = part.get("type", "text") if isinstance(part, dict) else None
+            if kind in ("input_text", "output_text"):  # vLLM takes the Responses route's parts too.
+                kind = "text"
             if kind not in ("text", "refusal"):
                 known = "text parts, and image_url outside the assistant's turns,"
                 raise ValueError(f"only {known} are supported, not {kind or 'this part'!s:.50}")

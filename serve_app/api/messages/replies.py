@@ -70,8 +70,10 @@ class MessagesReply(Reply):
         reason = _STOP_REASONS[delta.finish_reason or "stop"]
         if reason == "max_tokens" and self._generation.ran_out_of_context:
             reason = "model_context_window_exceeded"
-        if delta.stop_string is not None and (reason == "end_turn" or self._ends_in_mid_call()):
-            return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop_string}
+        if isinstance(delta.stop_reason, str) and (
+            reason == "end_turn" or self._ends_in_mid_call()
+        ):
+            return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop_reason}
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _ends_in_mid_call(self) -> bool:

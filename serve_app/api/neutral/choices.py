@@ -238,7 +238,10 @@ class Generation:
         new = slice(start, choice.read)
         tokens, scores = stream.answer[new].tolist(), stream.scores[new]
         delta = Delta(index, not start, tokens, scores, "".join(chunks), choice.ending)
-        delta.stop_string = detokenizer.stopped_by
+        if detokenizer.stopped_by is not None:
+            delta.stop_reason = detokenizer.stopped_by
+        elif choice.ending == "stop" and stream.answer[-1] in self._request.stop_token_ids:
+            delta.stop_reason = stream.answer[-1]
         if choice.reader:
             _split_content(delta, choice.reader)
         return delta

@@ -29,7 +29,7 @@ class Delta:
     scores: list[Score]
     content: str
     finish_reason: FinishReason | None
-    stop_string: str | None = None  # the one that ended the choice
+    stop_reason: str | int | None = None  # the request's stop string or token that ended it
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
 
@@ -38,7 +38,7 @@ class Delta:
         self.scores += later.scores
         self.content += later.content
         self.reasoning += later.reasoning
-        self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         calls = list(self.calls)
         for call in later.calls:
             if call.id is None:

@@ -98,7 +98,10 @@ class _ChoicesReply(Reply):
 
     def _choice(self, delta: Delta, streamed: bool) -> Json | None:
         content, news = self._content(delta, streamed)
-        choice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
+        choice: Json = {"index": delta.index, "logprobs": None}
+        choice["finish_reason"] = delta.finish_reason
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
         if self._body.return_token_ids:
             return choice | content | {"token_ids": delta.tokens}
         if news or delta.first or delta.finish_reason or delta.scores:

@@ -11,7 +11,6 @@ from serve_app.api.neutral.events import Delta, joined
 from serve_app.api.neutral.requests import (
     ChatRequest,
     CompletionRequest,
-    GenerationRequest,
     ImagesRequest,
 )
 from serve_app.api.openai.logprobs import TokenNames, ranked
@@ -54,7 +53,7 @@ async def generate(service: Dispatcher, fields: Json) -> RequestOutput:
             prompt=given if isinstance(given, str) else None,
             prompt_token_ids=prompt,
             prompt_logprobs=prompt_logprobs,
-            outputs=[_output(answer, request, top_count, names) for answer in answers],
+            outputs=[_output(answer, top_count, names) for answer in answers],
             num_cached_tokens=generation.usage().cached_tokens,
         )
 
@@ -62,16 +61,7 @@ async def generate(service: Dispatcher, fields: Json) -> RequestOutput:
     return await asyncio.to_thread(write) if has_scores else write()
 
 
-def _output(
-    answer: Delta, request: GenerationRequest, top_count: int | None, names: TokenNames
-) -> CompletionOutput:
-    stop_reason: str | int | None = answer.stop_string
-    if (
-        answer.finish_reason == "stop"
-        and not stop_reason
-        and answer.tokens[-1] in request.stop_token_ids
-    ):
-        stop_reason = answer.tokens[-1]
+def _output(answer: Delta, top_count: int | None, names: TokenNames) -> CompletionOutput:
     total, logprobs = None, None
     if top_count is not None:
         total = sum(score.logprob for score in answer.scores)
@@ -83,7 +73,7 @@ def _output(
         total,
         logprobs,
         answer.finish_reason,
-        stop_reason,
+        answer.stop_reason,
     )
 
 

@@ -98,6 +98,8 @@ def test_what_is_no_prompt_is_refused_and_not_misread(llm):
     assert (one.prompt, two.prompt) == ("One", "Two")
     with pytest.raises(RequestError, match="SamplingParams"):
         llm.generate("One", {"temperature": 0})
+    with pytest.raises(RequestError, match="list of messages"):
+        llm.chat(HELLO[0])
 
 
 def test_a_prompt_is_truncated_to_what_fits_when_the_answer_has_no_limit(llm, engine):

@@ -40,9 +40,12 @@ def test_a_streamed_chat_joins_to_the_whole_one(server):
     assert all(chunk.usage is None for chunk in chat(server, stream=True))
 
 
-def test_the_ways_to_write_a_message_are_alike(server):
+@pytest.mark.parametrize(
+    "first", [{"type": "text", "text": "a"}, {"type": "input_text", "text": "a"}, "a"]
+)
+def test_the_ways_to_write_a_message_are_alike(server, first):
     plain = chat(server, messages=[{"role": "system", "content": "a\nb"}, *HELLO])
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    parts = [first, {"type": "text", "text": "b"}]
     other = [{"role": "developer", "content": parts}, *HELLO]
     reply = chat(
         server, messages=other, max_tokens=None, max_completion_tokens=40, stop="", tools=[]
@@ -70,14 +73,14 @@ def test_a_stop_string_ends_the_text(server, stream, keep):
     reply = complete(server, extra, stop=["never there", stop], stream=stream)
     choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
     assert "".join(c.text for c in choices) == text[: text.index(stop)] + stop * keep
-    assert choices[-1].finish_reason == "stop"
+    assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("stop", stop)
 
 
 def test_a_stop_token_ends_the_answer(server):
     tokens = complete(server).choices[0].token_ids
     reply = complete(server, {"stop_token_ids": [tokens[9]]})
     assert reply.choices[0].token_ids == tokens[: tokens.index(tokens[9]) + 1]
-    assert reply.choices[0].finish_reason == "stop"
+    assert (reply.choices[0].finish_reason, reply.choices[0].stop_reason) == ("stop", tokens[9])
 
 
 def test_the_end_token_ends_a_chat_that_sets_no_limit(server):
