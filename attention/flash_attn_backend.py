@@ -16,7 +16,10 @@ class FlashAttention(VarlenAttention):
             "flash-attn-4" in installed_libraries()
             and torch.cuda.get_device_capability(setup.device)[0] >= 9
         )
-        super().__init__(setup, page_multiple=1 if self._fourth else 256)
+        if self._fourth:
+            super().__init__(setup, page_multiple=1, head_multiple=16)
+        else:
+            super().__init__(setup, page_multiple=256)
         package = "flash_attn.cute" if self._fourth else "flash_attn"
         self._varlen = importlib.import_module(package).flash_attn_varlen_func
 

@@ -26,9 +26,11 @@ class Lengths:
 class VarlenAttention(GatheringAttention):
     """Reads the pool in place where the library can, and gathers otherwise."""
 
-    def __init__(self, setup: AttentionSetup, page_multiple: int) -> None:
+    def __init__(self, setup: AttentionSetup, page_multiple: int, head_multiple: int = 1) -> None:
+        """The library reads pages if the block size and the head size are multiples of these."""
         super().__init__(setup)
-        self._paged = setup.kv_dtype == setup.dtype and setup.block_size % page_multiple == 0
+        sizes_suit = setup.block_size % page_multiple == 0 and setup.head_size % head_multiple == 0
+        self._paged = sizes_suit and setup.kv_dtype == setup.dtype
         if self._paged:
             self.graphs = ("decode",)
             options = {"dtype": torch.int32, "device": setup.device}
