@@ -82,7 +82,9 @@ def _plan(words: Sequence[str]) -> None:
         raise StartupError("Plan one model at a time: name it in place of the list of models.")
     values = given_settings(flags)
     if flags.gpus and not (values["tensor_parallel_size"] or values["pipeline_parallel_size"]):
-        values |= plan_command.parallelism_for(plan_command.imagined_gpus(flags.gpus))
+        replication = {name: values[name] for name in ("model", "data_parallel_size")}
+        engines = parse_settings(replication).data_parallel_size
+        values |= plan_command.parallelism_for(plan_command.imagined_gpus(flags.gpus), engines)
     settings = parse_settings(values)
     if not (flags.yaml or flags.ray_address):
         tls.check_files(settings)

@@ -80,8 +80,9 @@ def imagined_gpus(text: str) -> list[Device]:
     return devices
 
 
-def parallelism_for(gpus: list[Device]) -> dict[str, int]:
+def parallelism_for(all_gpus: list[Device], engines: int) -> dict[str, int]:
     """Use them all: equal GPUs share each layer, and unequal ones take layers by their memory."""
+    gpus = all_gpus[: max(1, len(all_gpus) // engines)]
     equal = len({gpu.total_bytes for gpu in gpus}) == 1
     return {"tensor_parallel_size" if equal else "pipeline_parallel_size": len(gpus)}
 
@@ -123,6 +124,8 @@ def print_plan(ranks: list[RankSetup], request_length: int | None = None) -> Non
         )
     print(f"{first.settings.model}: {first.model.architecture} in {first.weight_kind}\n")
     Console(width=max(Console().width, 120), markup=False).print(table)
+    if (engines := first.settings.data_parallel_size) > 1:
+        print(f"\nThis is one of {engines} engines, which need {engines * len(ranks)} GPUs in all.")
     tokens = tokens_held(capacity.groups, capacity.blocks, first.settings.block_size)
     print(f"\nKV pool: about {tokens:,} tokens in {first.kv_dtype}. Context: {capacity.context:,}.")
     if reserved := reserved_state_blocks(capacity.groups):
@@ -158,6 +161,8 @@ def serve_config(settings: Settings, host: str, port: int) -> str:
     args: dict[str, Any] = settings.model_dump(
         mode="json", exclude_unset=True, exclude={*_SECRETS, *tls.OPTIONS}
     )
+    if settings.lora_modules:
+        args["lora_modules"] = [module._asdict() for module in settings.lora_modules]
     application = {"name": "stillup", "import_path": "serve_app:build_app", "args": args}
     config = {
         "http_options": {"host": host, "port": port} | tls.serve_options(settings),

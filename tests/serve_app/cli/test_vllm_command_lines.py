@@ -331,10 +331,32 @@ def test_a_plan_checks_the_certificate(tmp_path):
         main(["plan", "M", "--ssl-certfile", str(path)])
 
 
-def test_the_yaml_of_a_plan_has_the_same_settings(capsys):
-    main(["plan", *words(V100), "--yaml"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        V100,
+        "M --enable-lora --lora-modules a=b/c d=/e=f",
+        """M -sc '{"method": "ngram", "num_speculative_tokens": 3}' --swap-space 2""",
+        "M --limit-mm-per-prompt image=2 --allowed-media-domains a.example --allowed-origins b",
+        """M --hf-overrides '{"rope_theta": 1e6}' --override-generation-config '{"top_k": 2}'""",
+    ],
+)
+def test_the_yaml_of_a_plan_has_the_same_settings(capsys, line):
+    main(["plan", *words(line), "--yaml"])
     [application] = yaml.safe_load(capsys.readouterr().out)["applications"]
-    assert parse_settings(application["args"]) == parse(V100)
+    assert parse_settings(application["args"]) == parse(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--gpus 8xh100 -dp 8", "one of 8 engines, which need 8 GPUs"),
+        ("--gpus 8xh100 -dp 2", "one of 2 engines, which need 8 GPUs"),
+        ("--gpus 2xh100 -tp 2 -dp 8", "one of 8 engines, which need 16 GPUs"),
+    ],
+)
+def test_a_plan_deals_the_gpus_to_the_engines(plan, line, expected):
+    assert expected in plan("llama-8b", f"M {line}")
 
 
 def test_a_config_file_may_list_several_models(tmp_path):
