@@ -3,9 +3,9 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from contracts.errors import AdapterError
 from modeling.checkpoint.files import read_json
@@ -27,17 +27,21 @@ _FEATURE_NAMES = {
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 MERGE_INSTEAD = "Merge the adapter into its model, and serve that."
 
+Rank = Annotated[int, Field(gt=0, lt=2**31)]
+# It matches the end of a module's name, from a dot or from its start.
+ModulePattern = Annotated[re.Pattern[str], BeforeValidator(lambda text: rf"(.*\.)?({text})$")]
+
 
 class PeftConfig(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     peft_type: str = "LORA"
     base_model_name_or_path: str | None = None
-    r: PositiveInt
+    r: Rank
     lora_alpha: float
     use_rslora: bool = False
-    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
-    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    rank_pattern: dict[ModulePattern, Rank] | None = None
+    alpha_pattern: dict[ModulePattern, float] | None = None
     bias: str = "none"
     init_lora_weights: bool | str = True
     target_modules: list[str] | str | None = None
@@ -50,6 +54,17 @@ class PeftConfig(BaseModel):
     def scale(self, module: str) -> float:
         alpha, rank = _first_match(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def leaves_out(self, module: str) -> bool:
+        """Whether its lists of modules and layers do. Regexes in their place are not read."""
+        layers, layer = self.layers_to_transform, re.search(r"\.layers\.(\d+)\.", module)
+        if isinstance(layers, int):
+            layers = [layers]
+        if layers and layer and int(layer[1]) not in layers:
+            return True
+        if isinstance(self.target_modules, list) and not _is_listed(module, self.target_modules):
+            return True
+        return isinstance(self.exclude_modules, list) and _is_listed(module, self.exclude_modules)
 
     @property
     def targets_in_every_layer(self) -> list[str]:
@@ -82,9 +97,12 @@ def read_peft_config(path: Path) -> PeftConfig:
     return config
 
 
+def _is_listed(module: str, ends: list[str]) -> bool:
+    return f".{module}".endswith(tuple(f".{end}" for end in ends))
+
+
 def _first_match(patterns: dict[re.Pattern[str], Any] | None, module: str, default: Any) -> Any:
-    """A pattern matches the end of a module's name, from a dot or from its start."""
     for pattern, value in (patterns or {}).items():
-        if re.match(rf"(.*\.)?({pattern.pattern})$", module):
+        if pattern.match(module):
             return value
     return default

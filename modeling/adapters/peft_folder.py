@@ -48,6 +48,7 @@ class AdapterSummary:
     config: PeftConfig
     shapes: dict[str, tuple[int, int]]  # the outputs and inputs of each module that it changes
     rank: int  # the highest
+    unlisted: list[str]  # modules that it has tensors for, though its config leaves them out
 
     def check_fits(self, model: ModelSpec, max_rank: int) -> None:
         if self.rank > max_rank:
@@ -71,8 +72,13 @@ class AdapterSummary:
                 f"model has {layers}."
             )
 
-    def warn_of_other_base(self, name: str, settings: Settings) -> None:
-        """It is no error, since a copy of a model, or a quantized one, has another name too."""
+    def warn_of_mismatches(self, name: str, settings: Settings) -> None:
+        """They are no errors. A copy of a model has another name, and trainers' names differ."""
+        if self.unlisted:
+            log.warning(
+                f"The adapter {name} has tensors for {self.unlisted[0]}, which its config leaves "
+                "out. All its tensors are applied, where PEFT would drop such ones."
+            )
         base = self.config.base_model_name_or_path
         if base and Path(base).name.lower() not in settings.model.lower():
             log.warning(f"The adapter {name} was trained on {base}, and runs on {settings.model}.")
@@ -91,7 +97,7 @@ def check_listed_adapters(models: list[Settings]) -> None:
                 summary.check_fits(model, settings.max_lora_rank)
             except AdapterError as error:
                 raise StartupError(f"The adapter {name} can't be served. {error}") from None
-            summary.warn_of_other_base(name, settings)
+            summary.warn_of_mismatches(name, settings)
             names.add(name)
 
 
@@ -105,19 +111,21 @@ def read_adapter(source: str, settings: Settings) -> tuple[AdapterSummary, Adapt
     if not (folder / TENSOR_FILE).exists():
         raise AdapterError(f"{source} has no {TENSOR_FILE}, the only format Stillup reads.")
     tensors = _read_safetensors(folder / TENSOR_FILE)
-    weights, digest = {}, hashlib.sha256()
+    weights, digest, unlisted = {}, hashlib.sha256(), []
     for module, (a, b) in sorted(_by_module(tensors).items()):
         # PEFT adapts a tower too if its modules have the targets' names. Text leaves its B at zero.
         if plain_name(module).startswith(_TOWERS) and not b.any():
             continue
         weights[plain_name(module)] = factors = Factors(a, b, config.scale(module))
         _check_factors(module, factors, config.rank(module))
+        if config.leaves_out(module):
+            unlisted.append(module)
         digest.update(f"{module} {factors.scale} {a.shape} {a.dtype} {b.shape} {b.dtype}".encode())
         digest.update(a.data)
         digest.update(b.data)
     shapes = {module: (len(b), a.shape[1]) for module, (a, b, _) in weights.items()}
     rank = max((len(factors.a) for factors in weights.values()), default=0)
-    return AdapterSummary(digest.digest(), config, shapes, rank), weights
+    return AdapterSummary(digest.digest(), config, shapes, rank, unlisted), weights
 
 
 def adaptable_modules(model: ModelSpec) -> dict[str, tuple[int, ...]]:

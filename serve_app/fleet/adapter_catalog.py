@@ -64,7 +64,7 @@ class AdapterCatalog:
             await self._checked(copy, settings, model)
         except AdapterError as error:
             raise RequestError(f"{name} can't be loaded. {error}", param="lora_path") from None
-        copy.summary.warn_of_other_base(name, settings)
+        copy.summary.warn_of_mismatches(name, settings)
         return copy
 
     def add(self, copy: AdapterCopy, path: str, base: str) -> AdapterEntry:

@@ -65,6 +65,8 @@ def test_what_peft_can_save_and_stillup_cannot_serve(tiny, tmp_path, options, wo
         ({"r": 4}, "rank 4, but its tensors"),
         ({"lora_alpha": "much"}, "lora_alpha"),
         ({"rank_pattern": {"(": 4}}, "rank_pattern"),
+        ({"alpha_pattern": {"(?i)Q_proj": 4}}, "alpha_pattern"),
+        ({"r": 10**400}, "r: Input should be less"),
     ],
 )
 def test_a_config_that_says_something_else(tiny, folder, changes, words):
@@ -147,4 +149,17 @@ def test_some_layers_a_byte_order_mark_and_a_copy_of_the_model_will_do(tiny, tmp
     config = write_adapter(tiny, tmp_path / "adapter", **options) / CONFIG_FILE
     config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
     check(write_model(tmp_path / "copy", "llama"), config.parent)
-    assert f"was trained on {tiny}" in caplog.text
+    assert f"was trained on {tiny}" in caplog.text and "leaves out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"target_modules": ["q_proj"]}, {"exclude_modules": ["q_proj"]}, {"layers_to_transform": 0}],
+)
+def test_tensors_that_the_config_leaves_out_get_a_warning(tiny, folder, changes, caplog):
+    check(tiny, folder)
+    assert "leaves out" not in caplog.text
+    config = json.loads((folder / CONFIG_FILE).read_text())
+    (folder / CONFIG_FILE).write_text(json.dumps(config | changes))
+    check(tiny, folder)
+    assert "which its config leaves out" in caplog.text
