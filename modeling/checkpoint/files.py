@@ -15,6 +15,7 @@ from contracts.settings import Settings
 from contracts.weight_schemes import Quantization
 from modeling import models
 from modeling.checkpoint.quantized.config import describe_quantization
+from modeling.checkpoint.rope_spellings import ROPE_BLOCKS, overridden, warn_of_two_bases
 from modeling.checkpoint.tied_head import has_own_head
 from modeling.layers.dual_chunk import with_dual_chunk
 from modeling.spec import ModelSpec
@@ -27,8 +28,6 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 # Not *.safetensors: Mistral's repositories hold a second copy of the weights in their own format.
 _WEIGHT_FILES = ["model*.safetensors", "gptq_model*.safetensors"]
 _INDEX = "model.safetensors.index.json"
-_ROPE_BLOCKS = ("rope_scaling", "rope_parameters")
-_ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 _WRAPPER_KEYS = ("architectures", "model_type", "text_config", "vision_config")
 # Types that only a publisher's own code knows, and transformers' type of the same model.
 _MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
@@ -73,7 +72,10 @@ def adapter_folder(source: str, settings: Settings, files: list[str]) -> Path:
 def weight_map(folder: Path) -> dict[str, Path]:
     """The file of each tensor, by a sharded checkpoint's index. Empty if there is no index."""
     index = read_json(folder / _INDEX) if (folder / _INDEX).exists() else {}
-    return {name: folder / file for name, file in index.get("weight_map", {}).items()}
+    files = index.get("weight_map", {})
+    if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
+        raise StartupError(f"In {folder / _INDEX}, weight_map must give each tensor's file.")
+    return {name: folder / file for name, file in files.items()}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -94,10 +96,10 @@ def read_config(settings: Settings) -> dict[str, Any]:
     """`config.json` with the user's overrides. Quick: it imports no transformers."""
     stored, overrides = read_json(model_folder(settings) / "config.json"), settings.hf_overrides
     if isinstance(text_config := stored.get("text_config"), dict):
-        outer = {key: value for key, value in overrides.items() if key not in _ROPE_BLOCKS}
+        outer = {key: value for key, value in overrides.items() if key not in ROPE_BLOCKS}
         config = stored | outer | {"text_config": _overridden_text(text_config, overrides)}
     else:
-        config = _overridden(stored, overrides)
+        config = overridden(stored, overrides)
     models.require_supported(config)
     return config
 
@@ -119,6 +121,8 @@ def read_quantization(settings: Settings) -> Quantization | None:
     for name, method in _OLDER_QUANTIZATION_FILES.items():
         if not found and (folder / f"{name}.json").exists():
             found, source = {"quant_method": method} | read_json(folder / f"{name}.json"), name
+    if found and not isinstance(found, dict):
+        raise StartupError(f"In {folder / source}.json, quantization_config must be a JSON object.")
     side_file = folder / "hf_quant_config.json"
     if _is_modelopt(found) if found else side_file.exists():
         source = source if found else side_file.stem
@@ -128,6 +132,7 @@ def read_quantization(settings: Settings) -> Quantization | None:
 
 def read_model_spec(settings: Settings) -> ModelSpec:
     config = transformers_config(settings)
+    warn_of_two_bases(read_config(settings))
     folder = model_folder(settings)
     tower = describe_tower(config, _processor_config(folder), weight_map(folder), settings)
     model = replace(
@@ -203,32 +208,13 @@ def _modelopt(side_file: dict[str, Any], in_config: dict[str, Any]) -> dict[str,
     return {} if only_kv else merged | {"quant_method": "modelopt"}
 
 
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """RoPE has two spellings. An override in either wins, and keeps the model's own base."""
-    merged = config | overrides
-    if overrides.keys().isdisjoint(_ROPE_BLOCKS + _ROPE_BASICS):
-        return merged
-    if config.get("model_type") == "gemma3_text":
-        return merged  # transformers gives the scaling to its full layers' RoPE alone.
-    old, new = (
-        d.get("rope_scaling") or d.get("rope_parameters") or {} for d in (config, overrides)
-    )
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        raise StartupError(f"{' and '.join(_ROPE_BLOCKS)} must be JSON objects.")
-    scaling = old if overrides.keys().isdisjoint(_ROPE_BLOCKS) else new
-    sources = config | old | new | overrides
-    basics = {name: sources[name] for name in _ROPE_BASICS if name in sources}
-    merged.pop("rope_scaling", None)
-    return merged | basics | {"rope_parameters": scaling | basics}
-
-
 def _overridden_text(text_config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Overrides reach a wrapped text model whether or not they are under `text_config`."""
     nested = overrides.get("text_config", {})
     if not isinstance(nested, dict):
         raise StartupError("In hf_overrides, text_config must be a JSON object.")
     outer = {key: value for key, value in overrides.items() if key not in _WRAPPER_KEYS}
-    return _overridden(text_config, outer | nested)
+    return overridden(text_config, outer | nested)
 
 
 def _has_all_weights(folder: Path) -> bool:

@@ -25,6 +25,8 @@ class Rope:
             raise StartupError(f"RoPE scaling {kind} is not supported, only {known}.")
         if kind != "default" and not (isinstance(factor, int | float) and factor > 0):
             raise StartupError(f"RoPE scaling's factor is {factor!r}, not a positive number.")
+        if not (isinstance(base := self.parameters.get("rope_theta"), int | float) and base > 1):
+            raise StartupError(f"The config's rope_theta is {base!r}, not a number above 1.")
 
     def rotary_size(self, head_size: int) -> int:
         """How many of a head's first dimensions are paired with one another to turn."""

@@ -29,6 +29,13 @@ def check_processor(tower: Tower) -> None:
     made, (_, wanted) = image.pixels.shape, tower.pixel_shape(image.tokens)
     if made != wanted:
         raise ValueError(f"the processor's pixels have shape {made}, but the tower takes {wanted}")
+    try:
+        scale, mean, spread = _normalization(tower.processor(), torch.device("cpu"))
+        is_sound = ((torch.ones(3, 1) * scale - mean) / spread).isfinite().all().item()
+    except (TypeError, ValueError, RuntimeError):
+        is_sound = False
+    if not is_sound:
+        raise ValueError("rescale_factor, image_mean or image_std is no number that it can use")
 
 
 class LoadedTower:

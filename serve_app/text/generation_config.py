@@ -18,6 +18,10 @@ _FILE = "generation_config.json"
 _NOT_APPLIED = (
     "max_new_tokens",
     "min_new_tokens",
+    "min_length",
+    "num_beams",
+    "epsilon_cutoff",
+    "eta_cutoff",
     "presence_penalty",
     "frequency_penalty",
     "typical_p",
@@ -28,6 +32,7 @@ _NOT_APPLIED = (
     "sequence_bias",
     "stop_strings",
 )
+_NEUTRAL = {"num_beams": 1, "typical_p": 1}  # The others do nothing if they are 0 or empty.
 
 T = TypeVar("T")
 
@@ -60,7 +65,8 @@ def sampling_defaults(settings: Settings) -> dict[str, Any]:
     message = f"Sampling defaults: {listed}."
     if settings.max_new_tokens:
         message += f" Answers are cut at {settings.max_new_tokens} tokens."
-    if left_out := [name for name in _NOT_APPLIED if config.get(name) and name not in overrides]:
+    asked = {name for name, value in config.items() if value and value != _NEUTRAL.get(name)}
+    if left_out := [name for name in _NOT_APPLIED if name in asked and name not in overrides]:
         message += f" Not applied from {_FILE}: {', '.join(left_out)}."
     log.info(message)
     return defaults

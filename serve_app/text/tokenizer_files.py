@@ -1,5 +1,6 @@
 """Loading a model's tokenizer and chat template, as they were published."""
 
+import json
 import logging
 import os
 from pathlib import Path
@@ -11,6 +12,7 @@ from serve_app.text.tekken import read_tekken
 from serve_app.text.tiktoken import is_kimi, read_kimi
 
 _BYTE_ORDER_MARK = "\N{BYTE ORDER MARK}"
+_JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 log = logging.getLogger("stillup")
 
@@ -21,6 +23,7 @@ def load_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool
         tokenizer = _load(folder, trust_remote_code)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers' loaders share no base class
+        _name_unreadable_file(folder)
         raise StartupError(f"Can't load a tokenizer from {folder}: {error}") from None
     backend.no_truncation()
     backend.no_padding()
@@ -35,16 +38,14 @@ def load_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool
         tokenizer.chat_template = _read_template_file(folder / "chat_template.json")
     if isinstance(template := tokenizer.chat_template, str):
         tokenizer.chat_template = template.removeprefix(_BYTE_ORDER_MARK)
-        if not _shows_messages(template):
-            log.warning(f"The chat template in {folder} never uses `messages`, so it is left out.")
+        if flaw := _flaw(template):
+            log.warning(f"The chat template in {folder} is left out, since it {flaw}")
             tokenizer.chat_template = None
     return tokenizer
 
 
 def read_chat_template(setting: str) -> str:
     """`setting` is a template, a file that holds one, or JSON with one under `chat_template`."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     template, source = setting, "The chat template"
     is_file = os.path.isfile(setting)  # noqa: PTH113 (Path raises on long names)
     if is_file or (setting.strip() and "{" not in setting):
@@ -52,12 +53,8 @@ def read_chat_template(setting: str) -> str:
     template = template.removeprefix(_BYTE_ORDER_MARK)
     if not template.strip():
         raise StartupError(f"{source} is empty.")
-    try:
-        render_jinja_template([], chat_template=template)  # compiles it
-    except Exception as error:
-        raise StartupError(f"{source} is not valid Jinja: {error}") from None
-    if not _shows_messages(template):
-        raise StartupError(f"{source} never uses `messages`, so the model would see none of them.")
+    if flaw := _flaw(template):
+        raise StartupError(f"{source} {flaw}")
     return template
 
 
@@ -103,5 +100,22 @@ def _read_template_file(path: Path) -> str:
         raise StartupError(f"Can't read the chat template {path} as UTF-8: {error}") from None
 
 
-def _shows_messages(template: str) -> bool:
-    return "messages" in template
+def _flaw(template: str) -> str | None:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)  # compiles it
+    except Exception as error:
+        return f"is not valid Jinja: {error}"
+    if "messages" not in template:
+        return "never uses `messages`, so the model would see none of them."
+    return None
+
+
+def _name_unreadable_file(folder: Path) -> None:
+    """transformers' own error doesn't say which it is."""
+    for path in filter(Path.exists, map(folder.joinpath, _JSON_FILES)):
+        try:
+            json.loads(path.read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Can't read {path} as plain JSON: {error}") from None

@@ -243,6 +243,8 @@ def tower_with(model, folder, stored, **options):
     [
         ("gemma3", {"size": {"height": 64, "width": 64}}, {}),
         ("gemma3", {"do_resize": False}, {}),
+        ("gemma3", {"image_mean": None}, {}),
+        ("gemma3", {"image_std": [0.5, 0, 0.5]}, {}),
         ("gemma-4-26b", {"pooling_kernel_size": 2}, {}),
         ("smolvlm", {"max_image_size": {"longest_edge": 60}}, {}),
         ("qwen3.5", {"patch_size": 8}, {}),

@@ -30,12 +30,14 @@ def settings(folder, **more):
     [
         {"rope_theta": 5e5, "rope_scaling": LINEAR},
         {"rope_parameters": LINEAR | {"rope_theta": 5e5}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}, "rope_scaling": LINEAR},
     ],
-    ids=["older", "newer"],
+    ids=["older", "newer", "both"],
 )
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
+        ({}, ("linear", 5e5)),
         ({"rope_scaling": YARN}, ("yarn", 5e5)),
         ({"rope_parameters": YARN}, ("yarn", 5e5)),
         ({"rope_parameters": YARN | {"rope_theta": 7.0}}, ("yarn", 7)),
@@ -50,6 +52,53 @@ def test_rope_is_overridden_in_either_spelling(folder, saved, overrides, expecte
     model = read_model_spec(settings(folder, hf_overrides=overrides))
     rope = model.layers[0].mixer.rope.parameters
     assert (rope["rope_type"], rope["rope_theta"]) == expected
+
+
+def edit(path, changes):
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(saved | changes))
+
+
+def test_a_second_rope_theta_is_not_dropped_in_silence(folder):
+    edit(folder / "config.json", {"rope_theta": 7.0, "rope_parameters": {"rope_theta": 9.0}})
+    with logged() as lines:
+        model = read_model_spec(settings(folder))
+        read_model_spec(settings(folder, hf_overrides={"rope_theta": 8.0}))
+    [line] = lines
+    assert "rope_theta of 7.0" in line and model.layers[0].mixer.rope.parameters["rope_theta"] == 9
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"rope_parameters": {"rope_theta": None}}, "rope_theta is None"),
+        ("config.json", {"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta is '1e6'"),
+        ("config.json", {"rope_parameters": {"rope_theta": 0}}, "rope_theta is 0"),
+        ("config.json", {"quantization_config": "fp8"}, "quantization_config must be"),
+        ("model.safetensors.index.json", {"weight_map": None}, "weight_map must"),
+        ("model.safetensors.index.json", {"weight_map": {"a": 1}}, "weight_map must"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(folder, file, changes, message):
+    edit(folder / file, changes)
+    with pytest.raises(StartupError, match=message):
+        read_model_spec(settings(folder))
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize(("start", "cause"), [("\N{BYTE ORDER MARK}", "BOM"), ("oid ", "line 1")])
+def test_an_unreadable_tokenizer_file_is_named(folder, file, start, cause):
+    (folder / file).write_text(start + (folder / file).read_text())
+    with pytest.raises(StartupError, match=f"{file}.*{cause}"):
+        Text(settings(folder))
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_beam_search_is_named_as_not_applied(folder, beams):
+    edit(folder / "generation_config.json", {"num_beams": beams})
+    with logged() as lines:
+        Text(settings(folder))
+    assert ("num_beams" in lines[0]) == (beams > 1)
 
 
 @pytest.mark.parametrize(

@@ -229,3 +229,10 @@ def test_a_request_wins_over_default_template_variables(folder):
     assert text.render_chat(HI, {"think": True, "tone": None}) == "Hi!True dry"
     with pytest.raises(StartupError, match="tokenize can't be given a default"):
         text_of(folder, default_chat_template_kwargs={"tokenize": True})
+
+
+def test_a_models_own_template_is_compiled_at_the_start(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages }")
+    with logged() as lines, pytest.raises(RequestError, match="no chat template"):
+        text_of(folder).render_chat(HI, {})
+    assert "is not valid Jinja" in lines[0]
