@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from contracts.errors import StartupError
+
 # An expert's activation of its gate g and up u. "silu" is silu(g) * u, and "gelu" has GELU's tanh
 # form in its place. "clamped_swiglu" is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), after g is
 # capped at the limit and u is clamped to it on both sides.
@@ -21,3 +23,7 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0  # It multiplies the weights, after renormalizing.
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.experts:
+            raise StartupError(f"The config gives a token {self.top_k} of {self.experts} experts.")

@@ -15,7 +15,7 @@ from contracts.settings import Settings
 from contracts.weight_schemes import Quantization
 from modeling import models
 from modeling.checkpoint.quantized.config import describe_quantization
-from modeling.checkpoint.rope_spellings import ROPE_BLOCKS, overridden, warn_of_two_bases
+from modeling.checkpoint.spellings import ROPE_BLOCKS, overridden, warn_of_two_bases
 from modeling.checkpoint.tied_head import has_own_head
 from modeling.layers.dual_chunk import with_dual_chunk
 from modeling.spec import ModelSpec
@@ -34,7 +34,7 @@ _MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
 # transformers checks only that these are integers.
 _SIZES = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"),
-    *("num_attention_heads", "num_key_value_heads"),
+    *("num_attention_heads", "num_key_value_heads", "decoder_sparse_step", "query_pre_attn_scalar"),
 )
 _OLDER_QUANTIZATION_FILES = {"quantize_config": "gptq", "quant_config": "awq"}
 

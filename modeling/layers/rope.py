@@ -27,6 +27,9 @@ class Rope:
             raise StartupError(f"RoPE scaling's factor is {factor!r}, not a positive number.")
         if not (isinstance(base := self.parameters.get("rope_theta"), int | float) and base > 1):
             raise StartupError(f"The config's rope_theta is {base!r}, not a number above 1.")
+        share = self.parameters.get("partial_rotary_factor", 1)
+        if not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise StartupError(f"The config's partial_rotary_factor is {share!r}, not from 0 to 1.")
 
     def rotary_size(self, head_size: int) -> int:
         """How many of a head's first dimensions are paired with one another to turn."""
@@ -39,7 +42,7 @@ class Rope:
         rope, turned = self.parameters, self.rotary_size(head_size)
         base = rope["rope_theta"] ** (-np.arange(0, turned, 2) / turned)
         kept = _SCALINGS[rope["rope_type"]](rope, base)
-        frequencies = base * (kept + (1 - kept) / rope.get("factor", 1.0))
+        frequencies = base * (kept + (1 - kept) / (rope.get("factor") or 1.0))
         if rope["rope_type"] == "proportional":  # The whole head is paired, and slow pairs stop.
             frequencies[int(rope.get("partial_rotary_factor", 1) * head_size // 2) :] = 0
         return np.pad(frequencies, (0, (head_size - turned) // 2))

@@ -115,6 +115,8 @@ def require_supported(config: dict[str, Any]) -> None:
 
 
 def describe(config: llama.Config) -> ModelSpec:
+    if getattr(config.get_text_config(), "is_causal", None) is False:
+        raise StartupError("The config's is_causal is false, but text is generated only causally.")
     return ARCHITECTURES[config.architectures[0]](config)
 
 

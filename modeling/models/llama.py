@@ -72,7 +72,9 @@ def prefix(index: int) -> str:
 
 def attention(config: Config, index: int, rope: Rope | None = None, **options: Any) -> Attention:
     """`options` are further fields of `Attention`."""
-    heads = config.num_attention_heads
+    heads, window = config.num_attention_heads, options.get("window", 0)
+    if window is None or window < 0:
+        raise StartupError(f"Layer {index} has a window, but sliding_window is {window}.")
     return Attention(
         module=f"{prefix(index)}.self_attn",
         hidden_size=config.hidden_size,

@@ -10,6 +10,7 @@ from contracts.settings import parse_settings
 from modeling.checkpoint.files import read_model_spec
 from serve_app import launch
 from serve_app.text.model_text import Text
+from tests.support import models
 from tests.support.logs import logged
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -74,6 +75,8 @@ def test_a_second_rope_theta_is_not_dropped_in_silence(folder):
         ("config.json", {"rope_parameters": {"rope_theta": None}}, "rope_theta is None"),
         ("config.json", {"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta is '1e6'"),
         ("config.json", {"rope_parameters": {"rope_theta": 0}}, "rope_theta is 0"),
+        ("config.json", {"partial_rotary_factor": 2}, "partial_rotary_factor"),
+        ("config.json", {"is_causal": False}, "is_causal"),
         ("config.json", {"quantization_config": "fp8"}, "quantization_config must be"),
         ("model.safetensors.index.json", {"weight_map": None}, "weight_map must"),
         ("model.safetensors.index.json", {"weight_map": {"a": 1}}, "weight_map must"),
@@ -173,3 +176,37 @@ def test_settings_are_checked_before_weights_download(folder, monkeypatch):
     monkeypatch.setattr("modeling.checkpoint.files._fetch", fetch)
     with pytest.raises(StartupError, match="the model's context is"):
         launch._download(settings("some/model", max_model_len="9M", device="cpu"))
+
+
+def overridden(tmp_path, family, **overrides):
+    folder = models.write_model(tmp_path, family)
+    return read_model_spec(settings(folder, hf_overrides=overrides))
+
+
+def test_gemmas_bases_are_overridden_in_their_older_spelling(tmp_path):
+    model = overridden(tmp_path, "gemma3", rope_theta=500.0, rope_local_base_freq=50.0)
+    mixers = [layer.mixer for layer in model.layers]
+    found = {(bool(mixer.window), mixer.rope.parameters["rope_theta"]) for mixer in mixers}
+    assert found == {(False, 500), (True, 50)}
+
+
+def test_an_override_of_qwens_windows_wins_over_the_saved_layer_types(tmp_path):
+    on = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    assert [layer.mixer.window for layer in overridden(tmp_path, "qwen2", **on).layers] == [0, 8, 8]
+    off = overridden(tmp_path, "qwen2-window", use_sliding_window=False)
+    assert not any(layer.mixer.window for layer in off.layers)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("qwen3-moe", {"num_experts_per_tok": 20}, "20 of 8 experts"),
+        ("qwen3-moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
+        ("mistral", {"sliding_window": -1}, "sliding_window is -1"),
+        ("gemma3", {"sliding_window": None}, "sliding_window is None"),
+        ("glm", {"partial_rotary_factor": 2.0}, "partial_rotary_factor is 2.0"),
+    ],
+)
+def test_an_override_that_no_model_can_have_is_named(tmp_path, family, overrides, message):
+    with pytest.raises(StartupError, match=message):
+        overridden(tmp_path, family, **overrides)
