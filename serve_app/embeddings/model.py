@@ -40,7 +40,13 @@ class EncoderModel:
         self._model = model = _load(settings, folder)
         self._scores_only = isinstance(model, CrossEncoder)
         # A list's shared max_model_len is usually far above an encoder's own.
-        self.context: int = min(model.max_seq_length, settings.max_model_len or 2**31)
+        limits = model.max_seq_length, _learned_positions(model), settings.max_model_len
+        self.context: int = min(filter(None, limits))
+        # One token of an input, with the special ones and those of any default prompt.
+        if self._scores_only:
+            self._least_tokens = 1 + model.tokenizer.num_special_tokens_to_add(pair=True)
+        else:
+            [[self._least_tokens]] = self._lengths(["a"])
         self._version = f"{folder} {model.dtype} {settings.hf_overrides} {self.context}"
         self.check()
 
@@ -70,7 +76,7 @@ class EncoderModel:
             message = f"{self._name} is a reranker, and makes no embeddings. Use /rerank or /score."
             raise RequestError(message, param="model")
         limit = self.context if job.truncate_to in (None, -1) else job.truncate_to
-        least = 1 + self._model.tokenizer.num_special_tokens_to_add(pair=self._scores_only)
+        least = self._least_tokens
         if limit is None or not least <= limit <= self.context:
             message = f"truncate_prompt_tokens must be -1, or from {least} to {self.context}."
             raise RequestError(message, param="truncate_prompt_tokens")
@@ -127,6 +133,16 @@ class EncoderModel:
             features = model.tokenizer.pad({"input_ids": inputs}, return_tensors="pt")
             values = model(dict(features.to(model.device)))["sentence_embedding"]
         return values.float().cpu().numpy()
+
+
+def _learned_positions(model: Any) -> int | None:
+    """How many its table of positions has, if it has one. Users raise `max_seq_length` past it."""
+    for name, module in model.transformers_model.named_modules():
+        if name.endswith(".position_embeddings") and isinstance(module, torch.nn.Embedding):
+            # RoBERTa's positions begin after its padding's.
+            first = 0 if module.padding_idx is None else module.padding_idx + 1
+            return module.num_embeddings - first
+    return None
 
 
 def _load(settings: Settings, folder: Path) -> Any:

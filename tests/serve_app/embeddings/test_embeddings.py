@@ -1,6 +1,7 @@
 """The routes on two trained models, against sentence-transformers' own answers."""
 
 import asyncio
+import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -152,6 +153,18 @@ def test_the_jobs_of_a_batch_get_their_own_answers_and_fail_alone(encoders, libr
         assert close([*first.values, *rest.values], library.embedder.encode(TEXTS))
         assert long.status == 400 and close(pair.values, [1]) and cut.tokens == 5
         assert [error.status for error in failed] == [500] * len(failing)
+
+
+def test_limits_follow_the_table_of_positions_and_the_default_prompt(library, tmp_path):
+    from serve_app.embeddings.model import EncoderModel
+
+    edited = copy.deepcopy(library.embedder)
+    edited.prompts, edited.default_prompt_name = {"query": "a b c: "}, "query"
+    edited.save(str(tmp_path))
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 1024}')
+    model = EncoderModel(Settings(model=str(tmp_path), device="cpu"))
+    long, cut, swallowed = model.run([Job([LONG]), Job([LONG], -1), Job([LONG], 6)])
+    assert (long.status, cut.tokens) == (400, 512) and "from 7 to 512" in swallowed.message
 
 
 @pytest.mark.slow
