@@ -91,7 +91,11 @@ class ToolUseBlock(Fields):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: dict[str, Any] = {}
+    input: Any = {}  # A client sends back what was streamed, which may not be an object.
+
+    @property
+    def arguments(self) -> Json | str:
+        return self.input if isinstance(self.input, dict) else orjson.dumps(self.input).decode()
 
 
 class ToolResultBlock(Fields):
@@ -242,7 +246,7 @@ def _history(body: MessagesBody) -> History:
             elif isinstance(block, ThinkingBlock) and turn.role == "assistant":
                 history.think(block.thinking)
             elif isinstance(block, ToolUseBlock) and turn.role == "assistant":
-                history.call(block.id, block.name, block.input)
+                history.call(block.id, block.name, block.arguments)
             else:
                 message = f"messages.{number}: a {turn.role} turn can't have a {block.type} block."
                 raise RequestError(message, param="messages")

@@ -93,7 +93,7 @@ class CallReader:
         self._state = self._between_calls if form.unmarked else self._in_text
         self._held, self._final, self._cut = "", False, False
         self._end, self._wrapped = _ObjectEnd(), False
-        self._content = ""
+        self._content, self._has_content = "", False
         self._calls = CallDeltas(several, used_ids)
 
     @property
@@ -134,6 +134,7 @@ class CallReader:
             self._content += self._take(None)
         else:
             self._content += self._take(len(self._held[:start].rstrip()))
+        self._has_content |= bool(self._content)
         if found:
             self._state = self._between_calls
         return found
@@ -174,8 +175,10 @@ class CallReader:
         if undecided and not self._final:
             return False
         self._take(len(filler))
-        own_brackets = filler[len(filler.rstrip("[")) :]
-        self._content += filler if not self.calls or (marked and rest) else own_brackets
+        of_calls = filler.rstrip("[")
+        if self._has_content and rest:  # Or the texts around the calls would run together.
+            of_calls = of_calls.rstrip()
+        self._content += filler if not self.calls or (marked and rest) else filler[len(of_calls) :]
         self._state = self._in_text
         return True
 

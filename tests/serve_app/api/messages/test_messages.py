@@ -137,6 +137,14 @@ def test_text_documents_and_search_results_reach_the_model():
     assert (request.messages[0].content, request.left_out) == ("A page\nwiki\nA hit", [])
 
 
+def test_a_streamed_input_that_is_no_object_can_be_sent_back(scripted):
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": [1]}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "No"}
+    turns = [HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    scripted.anthropic.messages.create(**ASKED | {"messages": turns}, tools=[WEATHER])
+    assert "<s>assistant\nweather in </s><s>tool\nNo" in scripted.prompt
+
+
 def test_a_history_renders_as_the_same_chat_completion_does(scripted):
     use = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": [text("No"), text("data")]}

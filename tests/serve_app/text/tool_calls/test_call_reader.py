@@ -92,3 +92,9 @@ def test_parallel_calls_can_be_turned_off():
     reader = CallReader(FORMATS["hermes"], {"weather"}, several=False)
     _, deltas = reader.feed(f"<tool_call>{CALL}</tool_call>" * 2, final=True)
     assert [delta["function"]["arguments"] for delta in deltas] == [ARGS]
+
+
+def test_the_texts_around_a_call_do_not_run_together():
+    text = 'First <tool_call>{"name": "f", "arguments": {}}</tool_call> and then'
+    content, calls = CallReader(FORMATS["hermes"], {"f"}).feed(text, final=True)
+    assert (content, len(calls)) == ("First and then", 1)
