@@ -20,7 +20,7 @@ from serve_app.deployment_names import is_ingress
 from serve_app.fleet.peers import Peer, Peers
 from serve_app.fleet.reports import EngineReport, ingress_loss, latest_entries
 from serve_app.metrics import EngineMetrics
-from serve_app.replica_start import configure_replica_logging, model_file_reader
+from serve_app.replica_start import Replica, configure_replica_logging, model_file_reader
 from serve_app.text.model_text import Text
 
 _HOLD_SECONDS = 5.0  # Serve waits for a replica's calls to end before it lets it drain.
@@ -85,7 +85,7 @@ class EngineReporter:
         return self._metrics.with_counts_of(by_ingress)
 
 
-class Engine:
+class Engine(Replica):
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         configure_replica_logging("Engine")
         # The actors start while the model's files are read.

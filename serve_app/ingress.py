@@ -31,13 +31,13 @@ from serve_app.front_door.listener import Listener
 from serve_app.monitor import Monitor
 from serve_app.offline.bundles import Bundle, Results, results_of
 from serve_app.ray_cluster import GC_THRESHOLD
-from serve_app.replica_start import configure_replica_logging, model_file_reader
+from serve_app.replica_start import Replica, configure_replica_logging, model_file_reader
 from serve_app.telemetry.http_counts import CountResponses
 from serve_app.telemetry.request_log import RequestLog
 from serve_app.text.model_text import Text
 
 
-class Ingress:
+class Ingress(Replica):
     async def __init__(  # type: ignore[misc]
         self,
         engines: list[tuple[Settings, DeploymentHandle]],

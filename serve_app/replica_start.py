@@ -1,14 +1,20 @@
-"""What both kinds of replica do as they start."""
+"""What every kind of replica does as it starts."""
 
 import logging
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from actors.base import import_large
+from actors.base import import_large, log
 from contracts.logs import LogFormatter, configure_logging
 from contracts.settings import Settings
 from modeling.checkpoint.files import read_config
+
+
+class Replica:
+    async def reconfigure(self, user_config: object) -> None:
+        """If this were missing or raised, Serve would stop a replica that is serving well."""
+        log.warning("user_config has no effect in Stillup. Put its settings under `args`.")
 
 
 def configure_replica_logging(role: str) -> None:

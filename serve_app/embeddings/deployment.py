@@ -15,7 +15,7 @@ from serve_app.deployment_names import is_ingress
 from serve_app.embeddings.jobs import Encoded, Job
 from serve_app.fleet.peers import Peer, Peers
 from serve_app.fleet.reports import EncoderReport
-from serve_app.replica_start import configure_replica_logging
+from serve_app.replica_start import Replica, configure_replica_logging
 
 if TYPE_CHECKING:
     from serve_app.embeddings.model import EncoderModel
@@ -27,7 +27,7 @@ def _count_inputs(jobs: list[Job]) -> int:
     return sum(len(job.inputs) for job in jobs)
 
 
-class Encoder:
+class Encoder(Replica):
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         configure_replica_logging("Encoder")
         self._settings = settings

@@ -122,6 +122,11 @@ def test_two_replicas_through_a_redeploy_and_a_death(cluster, args, tiny):
     assert cluster.deploy(args).startswith("RUNNING"), "an update on a full cluster"
     assert cluster.deploy(args, num_replicas=2).startswith("RUNNING")
 
+    engines = set(api.pids("engine"))
+    outcome = cluster.deploy(args, num_replicas=2, user_config={"max_model_len": 9})
+    wait_for(lambda: cluster.actor_logs().count("user_config has no effect") >= 2)
+    assert outcome.startswith("RUNNING") and set(api.pids("engine")) == engines
+
     earlier_incidents = api.status()["incidents"]
     old, answers, done = {*api.pids("engine"), *api.pids("ingress")}, [], threading.Event()
 
