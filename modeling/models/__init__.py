@@ -115,9 +115,10 @@ def require_supported(config: dict[str, Any]) -> None:
 
 
 def describe(config: llama.Config) -> ModelSpec:
+    model = ARCHITECTURES[config.architectures[0]](config)
     if getattr(config.get_text_config(), "is_causal", None) is False:
         raise StartupError("The config's is_causal is false, but text is generated only causally.")
-    return ARCHITECTURES[config.architectures[0]](config)
+    return model
 
 
 def _nearest(name: str, config: dict[str, Any]) -> str:
