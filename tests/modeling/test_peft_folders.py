@@ -1,6 +1,5 @@
 """What is refused in an adapter's folder, and by what name."""
 
-import json
 import shutil
 
 import peft
@@ -17,6 +16,7 @@ from modeling.adapters.peft_folder import (
     read_adapter,
 )
 from tests.support.adapters import write_adapter
+from tests.support.json_files import edit_json
 from tests.support.models import write_model
 from tests.support.vision import Seeing, picture
 
@@ -70,8 +70,7 @@ def test_what_peft_can_save_and_stillup_cannot_serve(tiny, tmp_path, options, wo
     ],
 )
 def test_a_config_that_says_something_else(tiny, folder, changes, words):
-    config = json.loads((folder / CONFIG_FILE).read_text())
-    (folder / CONFIG_FILE).write_text(json.dumps(config | changes))
+    edit_json(folder / CONFIG_FILE, changes)
     with pytest.raises(StartupError, match=words):
         check(tiny, folder)
 
@@ -159,7 +158,6 @@ def test_some_layers_a_byte_order_mark_and_a_copy_of_the_model_will_do(tiny, tmp
 def test_tensors_that_the_config_leaves_out_get_a_warning(tiny, folder, changes, caplog):
     check(tiny, folder)
     assert "leaves out" not in caplog.text
-    config = json.loads((folder / CONFIG_FILE).read_text())
-    (folder / CONFIG_FILE).write_text(json.dumps(config | changes))
+    edit_json(folder / CONFIG_FILE, changes)
     check(tiny, folder)
     assert "which its config leaves out" in caplog.text

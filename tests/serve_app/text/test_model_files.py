@@ -11,6 +11,7 @@ from modeling.checkpoint.files import read_model_spec
 from serve_app import launch
 from serve_app.text.model_text import Text
 from tests.support import models
+from tests.support.json_files import edit_json
 from tests.support.logs import logged
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -55,13 +56,8 @@ def test_rope_is_overridden_in_either_spelling(folder, saved, overrides, expecte
     assert (rope["rope_type"], rope["rope_theta"]) == expected
 
 
-def edit(path, changes):
-    saved = json.loads(path.read_text()) if path.exists() else {}
-    path.write_text(json.dumps(saved | changes))
-
-
 def test_a_second_rope_theta_is_not_dropped_in_silence(folder):
-    edit(folder / "config.json", {"rope_theta": 7.0, "rope_parameters": {"rope_theta": 9.0}})
+    edit_json(folder / "config.json", {"rope_theta": 7.0, "rope_parameters": {"rope_theta": 9.0}})
     with logged() as lines:
         model = read_model_spec(settings(folder))
         read_model_spec(settings(folder, hf_overrides={"rope_theta": 8.0}))
@@ -83,7 +79,7 @@ def test_a_second_rope_theta_is_not_dropped_in_silence(folder):
     ],
 )
 def test_a_value_of_the_wrong_kind_is_named(folder, file, changes, message):
-    edit(folder / file, changes)
+    edit_json(folder / file, changes)
     with pytest.raises(StartupError, match=message):
         read_model_spec(settings(folder))
 
@@ -98,7 +94,7 @@ def test_an_unreadable_tokenizer_file_is_named(folder, file, start, cause):
 
 @pytest.mark.parametrize("beams", [1, 4])
 def test_beam_search_is_named_as_not_applied(folder, beams):
-    edit(folder / "generation_config.json", {"num_beams": beams})
+    edit_json(folder / "generation_config.json", {"num_beams": beams})
     with logged() as lines:
         Text(settings(folder))
     assert ("num_beams" in lines[0]) == (beams > 1)
